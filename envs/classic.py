@@ -1,0 +1,95 @@
+"""Small problems from the literature. Each function makes the Gymnasium environment of that name."""
+
+from typing import Any
+
+import numpy as np
+
+from pgtorch.envs.grid import DOWN, LEFT, RIGHT, UP, neighbours
+from pgtorch.envs.tabular import TabularEnv
+from pgtorch.errors import InputError, check_count
+from pgtorch.mdp import Grid, TabularMDP
+
+_MAX_OUTCOMES = 50_000_000
+
+
+def _deterministic(next_state: Any, reward: Any, initial: Any, terminated: Any = False) -> TabularMDP:
+    """From next states, rewards and terminations that broadcast to [S, A]."""
+    columns = np.broadcast_arrays(*np.indices(np.shape(next_state)), 1.0, next_state, reward, terminated)
+    return TabularMDP.from_outcomes(*map(np.ravel, columns), initial)  # type: ignore[call-arg]
+
+
+def sutton_barto_grid(render_mode: str | None = None) -> TabularEnv:
+    """Sutton and Barto's example 3.5: a 5 × 5 grid with two cells that pay and throw the agent elsewhere.
+
+    Actions: up, right, down, left. Rewards: 10 at A (state 1, on to 21), 5 at B (state 3, on to 13), and −1 for
+    bumping the edge. Start: uniform. Termination: none.
+    """
+    grid = Grid((".T.T.", *["....."] * 4), (UP, RIGHT, DOWN, LEFT))
+    target = neighbours(grid)
+    next_state, reward = np.where(target < 0, np.arange(25)[:, None], target), -1.0 * (target < 0)
+    next_state[1], reward[1], next_state[3], reward[3] = 21, 10, 13, 5
+    mdp = _deterministic(next_state, reward, np.full(25, 1 / 25))
+    mdp.grid = grid
+    return TabularEnv(mdp, render_mode)
+
+
+def short_corridor(render_mode: str | None = None) -> TabularEnv:
+    """Sutton and Barto's example 13.1: three states that look alike to a linear policy, and a goal.
+
+    Actions: left, right; they are swapped in state 1. Rewards: −1 a step. Start: state 0. Termination: right
+    from state 2.
+    """
+    mdp = _deterministic([[0, 1], [2, 0], [1, 2]], -1.0, [1, 0, 0], [[0, 0], [0, 0], [0, 1]])
+    mdp.features = np.ones((3, 1))
+    return TabularEnv(mdp, render_mode)
+
+
+def kakade(render_mode: str | None = None) -> TabularEnv:
+    """Kakade's two states, on which plain ascent of r̄ rests on a plateau.
+
+    Actions: stay, switch. Rewards: staying pays 1 in state 0 and 2 in state 1. Start: uniform. Termination: none.
+    """
+    return TabularEnv(_deterministic([[0, 1], [1, 0]], [[1, 0], [2, 0]], [0.5, 0.5]), render_mode)
+
+
+def dadashi(render_mode: str | None = None) -> TabularEnv:
+    """The two states and two actions whose value polytope Dadashi et al. draw, for γ = 0.9.
+
+    Start: uniform. Termination: none.
+    """
+    transitions = [[[0.7, 0.3], [0.99, 0.01]], [[0.2, 0.8], [0.99, 0.01]]]
+    return TabularEnv(TabularMDP.from_arrays(transitions, [[-0.45, -0.1], [0.5, 0.5]]), render_mode)
+
+
+def chain(length: int = 10, n_actions: int = 4, render_mode: str | None = None) -> TabularEnv:
+    """A chain on which the gradient at the uniform policy shrinks exponentially with `length`.
+
+    Actions: 0 moves on, and every other moves back. Rewards: 1 for action 0 in the last state, which stays.
+    Start: state 0. Termination: none.
+    """
+    length, n_actions = check_count("length", length, 2, 1_000_000), check_count("n_actions", n_actions, 2, 50)
+    state, onward = np.arange(length)[:, None], np.arange(n_actions) == 0
+    next_state = np.clip(np.where(onward, state + 1, state - 1), 0, length - 1)
+    return TabularEnv(_deterministic(next_state, onward & (state == length - 1), np.eye(1, length)[0]), render_mode)
+
+
+def garnet(
+    n_states: int = 20, n_actions: int = 4, branching: int = 5, seed: int = 0, render_mode: str | None = None
+) -> TabularEnv:
+    """A random MDP: each pair leads to `branching` different states, with chances uniform on the simplex.
+
+    Rewards: one for each pair, uniform on [0, 1]. Start: uniform. Termination: none.
+    """
+    shape = check_count("n_states", n_states), check_count("n_actions", n_actions)
+    branching = check_count("branching", branching, 1, n_states)
+    if n_states * n_actions * branching > _MAX_OUTCOMES:
+        raise InputError(f"n_states × n_actions × branching may be at most {_MAX_OUTCOMES:,}.")
+    random = np.random.default_rng(check_count("seed", seed, 0))
+    next_state = np.empty((*shape, branching), np.int64)
+    for k, top in enumerate(range(n_states - branching, n_states)):  # Floyd's sampling without replacement
+        drawn = random.integers(top + 1, size=shape)
+        next_state[..., k] = np.where((next_state[..., :k] == drawn[..., None]).any(-1), top, drawn)
+    state, action, _ = np.indices(next_state.shape)
+    chances, reward = random.dirichlet(np.ones(branching), shape), random.random((*shape, 1))
+    columns = np.broadcast_arrays(state, action, chances, next_state, reward, False)
+    return TabularEnv(TabularMDP.from_outcomes(*map(np.ravel, columns), np.full(n_states, 1 / n_states)), render_mode)  # type: ignore[call-arg]

@@ -1,0 +1,92 @@
+"""Any MDP as a Gymnasium environment, which steps from the table that the solver reads."""
+
+from functools import cached_property
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from pgtorch.compiled import Array
+from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
+
+#: The colour of each kind of cell.
+COLOURS = {
+    ".": (245, 245, 245), "S": (245, 245, 245), "#": (60, 60, 60), "X": (230, 159, 0), "H": (213, 94, 0),
+    "T": (86, 180, 233), "G": (0, 158, 115),
+}  # fmt: skip
+_AGENT, _LINES, _PICTURE = (0, 60, 130), (200, 200, 200), 480
+
+
+class TabularEnv(gymnasium.Env[int, int]):
+    """Observations are states and actions are actions, both from 0. There is no time limit.
+
+    It renders as `ansi` or `rgb_array`: as its grid if it has one, and otherwise as rows of states.
+    """
+
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
+
+    def __init__(self, mdp: TabularMDP, render_mode: str | None = None) -> None:
+        if render_mode not in (None, *self.metadata["render_modes"]):
+            raise InputError(f"render_mode must be ansi or rgb_array, not {render_mode!r}.")
+        self.mdp, self.render_mode = mdp, render_mode
+        self.observation_space: Any = Discrete(mdp.n_states)
+        self.action_space: Any = Discrete(mdp.n_actions)
+        self.initial_state_distrib = mdp.table.initial
+        self._starts = np.cumsum(self.initial_state_distrib)
+        self.s = 0
+
+    @cached_property
+    def P(self) -> dict[int, dict[int, list[tuple[float, int, float, bool]]]]:
+        """The table in toy_text's form: P[s][a] lists (probability, next state, reward, terminated)."""
+        table, n = self.mdp.table, self.mdp.n_actions
+        columns = table.probability, table.next_state, table.reward, table.terminated
+        outcomes = list(zip(*(column.tolist() for column in columns), strict=True))
+        by_pair = [outcomes[first:stop] for first, stop in zip(table.starts, table.starts[1:], strict=False)]
+        return {s: dict(enumerate(by_pair[s * n : s * n + n])) for s in range(self.mdp.n_states)}
+
+    def _draw(self, cumulative: Array) -> int:
+        return int(np.searchsorted(cumulative, self.np_random.random() * cumulative[-1], side="right"))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.s = self._draw(self._starts)
+        return self.s, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        if action != int(action) or not 0 <= action < self.mdp.n_actions:
+            raise InputError(f"action must be a whole number from 0 to {self.mdp.n_actions - 1}, not {action!r}.")
+        table, pair = self.mdp.table, self.s * self.mdp.n_actions + int(action)
+        first, stop = table.starts[pair : pair + 2]
+        outcome = first + self._draw(table.probability[first:stop].cumsum())
+        self.s, ended = int(table.next_state[outcome]), bool(table.terminated[outcome])
+        if ended and self.mdp.restarts:
+            self.s, ended = self._draw(self._starts), False
+        return self.s, float(table.reward[outcome]), ended, False, {}
+
+    @cached_property
+    def _cells(self) -> Array:
+        if self.mdp.grid is not None:
+            return self.mdp.grid.cells()
+        n = self.mdp.n_states
+        width = min(n, max(25, int(np.sqrt(n))))
+        return np.where(np.arange(-(-n // width) * width) < n, ".", "#").reshape(-1, width)
+
+    def render(self) -> Any:
+        cells = self._cells.copy()
+        row, column = np.argwhere(cells != "#")[self.s]
+        if self.render_mode == "ansi":
+            cells[row, column] = "@"
+            return "".join(" ".join(line) + "\n" for line in cells)
+        if self.render_mode is None:
+            return None
+        side = max(1, min(64, _PICTURE // max(cells.shape)))
+        colours = np.select([cells[..., None] == cell for cell in COLOURS], list(COLOURS.values()), COLOURS["."])
+        picture = colours.astype(np.uint8).repeat(side, 0).repeat(side, 1)
+        if side >= 8:
+            picture[::side] = picture[:, ::side] = _LINES
+        offsets = (np.arange(side) + 0.5) / side - 0.5
+        disc = np.hypot(*np.meshgrid(offsets, offsets)) < 0.36
+        picture[row * side : (row + 1) * side, column * side : (column + 1) * side][disc] = _AGENT
+        return picture

@@ -1,0 +1,34 @@
+"""The errors that pgtorch raises on purpose, and the checks on plain numbers that many modules share."""
+
+import math
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """Something that the caller gave cannot be used. Commands print the message and end with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that had started cannot go on. Commands print the message and end with status 1."""
+
+
+def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    """Return `value` as a float, if it is a finite number from `low` to `high`."""
+    if isinstance(value, float | int | Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and low <= number <= high:
+            return number
+    raise InputError(f"{name} must be a finite number{_span(low, high)}, not {value!r}.")
+
+
+def check_count(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
+    """Return `value` as an int, if it is a whole number from `low` to `high`."""
+    if isinstance(value, int | Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    raise InputError(f"{name} must be a whole number{_span(low, high)}, not {value!r}.")
+
+
+def _span(low: float, high: float) -> str:
+    if high < math.inf:
+        return f" from {low:,} to {high:,}"
+    return f" of at least {low:,}" if low > -math.inf else ""

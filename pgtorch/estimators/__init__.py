@@ -1,0 +1,1 @@
+"""Sampled gradients, and what can be said exactly about them."""

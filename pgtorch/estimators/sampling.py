@@ -1,0 +1,106 @@
+"""Whole trajectories from an MDP's outcome lists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch.compiled import Array, spread
+from pgtorch.errors import InputError, check_count
+from pgtorch.estimators.walks import LANES, Walk, accumulate, record_episodes
+from pgtorch.mdp import TabularMDP
+from pgtorch.solver.chain import checked
+from pgtorch.values import Weights, fixed_weights, is_stationary, stationary_distribution
+
+#: A generator, one for each member of the batch, or None for PyTorch's global one.
+Generators: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
+
+MAX_HORIZON = 10_000_000
+_MAX_RECORDED_STEPS = 200_000_000
+STEP_WORK = 8  # nanoseconds
+
+
+@dataclass(frozen=True)
+class Trajectories:
+    """Tensors [..., episodes, horizon]. After an episode ends, `mask` is False and every other entry is 0."""
+
+    states: Tensor
+    actions: Tensor
+    rewards: Tensor
+    next_states: Tensor
+    terminated: Tensor
+    truncated: Tensor  # at the last step of an episode that the horizon cut
+    mask: Tensor
+
+
+def draw_seeds(generator: Generators, count: int) -> list[int]:
+    """One seed for each member of a batch."""
+    generators = list(generator) if isinstance(generator, Sequence) else [generator] * count
+    if len(generators) != count or not all(g is None or isinstance(g, torch.Generator) for g in generators):
+        raise InputError(f"generator must be a torch.Generator, or a list of one for each of the {count} policies.")
+    return [int(torch.randint(2**63 - 1, (), generator=g, device=g.device if g else "cpu")) for g in generators]
+
+
+def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
+    return mdp.table.starts[:: mdp.n_actions].copy(), np.where(mdp.terminated, -1, mdp.next_state)
+
+
+def _cumulative(distribution: Array) -> Array:
+    sums = np.cumsum(distribution)
+    return np.divide(sums, sums[-1])
+
+
+def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, generator: Generators) -> list[Walk]:
+    """A walk for each policy in `pi` [B, S, A], from the distributions `start` [1 or B, S]."""
+    table, (first, following) = mdp.table, mdp.derived(_layout)
+    starts = [_cumulative(row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
+    restart = _cumulative(table.initial) if mdp.restarts else np.zeros(0)
+    walks = []
+    for member, seed in enumerate(draw_seeds(generator, len(pi))):
+        cumulative = np.empty(len(following))
+        accumulate(table, np.ascontiguousarray(pi[member]), cumulative)
+        walks.append(Walk(first, cumulative, following, starts[member % len(starts)], restart, seed))
+    return walks
+
+
+def lane_space(horizon: int) -> tuple[Array, Array]:
+    """The `trail` and `cursor` that one thread needs."""
+    return np.empty((horizon, LANES), np.uint32), np.empty((3, LANES), np.int64)
+
+
+def sample(
+    mdp: TabularMDP, pi: Tensor, *, episodes: int, horizon: int, start: Weights = "initial", generator: Generators = None
+) -> Trajectories:
+    """Play `episodes` episodes of at most `horizon` steps. `start` is given like the weights of `average_value`.
+
+    In `mdp.continuing()` nothing terminates: the next state of a last step is the next episode's first.
+    """
+    batch = checked(mdp, pi).numpy(force=True)
+    episodes, horizon = check_count("episodes", episodes), check_count("horizon", horizon, 1, MAX_HORIZON)
+    if (steps := len(batch) * episodes * horizon) > _MAX_RECORDED_STEPS:
+        raise InputError(f"{steps:,} steps are too many to hold: sample at most {_MAX_RECORDED_STEPS:,} at a time.")
+    if is_stationary(start):
+        start = stationary_distribution(mdp, pi.detach())
+    walks = prepare_walks(mdp, batch, fixed_weights(mdp, start, pi.shape[:-2]), generator)
+    outcomes, last = np.full((len(batch), episodes, horizon), -1), np.empty((len(batch), episodes, 1), np.int64)
+
+    def task(first: int, stop: int) -> None:
+        for member, walk in enumerate(walks):
+            record_episodes(walk, first, stop, *lane_space(horizon), outcomes[member], last[member, :, 0])
+
+    spread(task, episodes, STEP_WORK * horizon * len(batch))
+    mask = outcomes >= 0
+    states, actions = np.divmod(mdp.pair[outcomes], mdp.n_actions)
+    terminated = mdp.terminated[outcomes] & (not mdp.restarts)
+    next_states = np.where(terminated, mdp.next_state[outcomes], np.concatenate([states[..., 1:], last], -1))
+    truncated = (np.arange(horizon) == horizon - 1) & ~terminated
+
+    def field(array: Array) -> Tensor:
+        kept = torch.from_numpy(np.where(mask, array, array.dtype.type(0)).reshape(*pi.shape[:-2], episodes, horizon))
+        return kept.to(pi.device, pi.dtype if kept.is_floating_point() else kept.dtype)
+
+    fields = states, actions, mdp.table.reward[outcomes], next_states, terminated, truncated, mask
+    return Trajectories(*map(field, fields))

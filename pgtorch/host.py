@@ -1,0 +1,67 @@
+"""Checks and graph searches need plain arrays, even when a tensor is on a GPU or inside `torch.func`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from pgtorch.compiled import Array
+
+
+def transformed(tensor: Tensor) -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation may be following `tensor`."""
+    return torch._C._are_functorch_transforms_active() or unpack_dual(tensor).tangent is not None
+
+
+def differentiated(tensor: Tensor) -> bool:
+    """Whether `tensor` itself carries a derivative of any kind, or the hidden batch of `vmap`."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.requires_grad or wrapped or unpack_dual(tensor).tangent is not None
+
+
+class _OnHost(torch.autograd.Function):
+    @staticmethod
+    def forward(function: Callable[..., tuple[Array, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = function(*(tensor.numpy(force=True) for tensor in tensors))
+        return tuple(torch.as_tensor(result, device=tensors[0].device) for result in results)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, function: Any, *tensors: Tensor) -> tuple[tuple[Tensor, ...], int]:
+        size = info.batch_size
+        stacked = [
+            tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+            for tensor, dim in zip(tensors, dims[1:], strict=True)
+        ]
+        results = on_host(function, *(tensor.flatten(0, 1) for tensor in stacked))
+        return tuple(result.unflatten(0, (size, -1)) for result in results), 0
+
+
+def on_host(function: Callable[..., tuple[Array, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Apply a NumPy function, with no derivative. The first axis of every input and result is the batch."""
+    detached = [tensor.detach() for tensor in tensors]
+    apply = _OnHost.apply if transformed(tensors[0]) else _OnHost.forward
+    results: tuple[Tensor, ...] = apply(function, *detached)
+    return results
+
+
+def gathered(tensor: Tensor) -> Array:
+    """The values of a tensor, behind a first axis that runs over the hidden batch of `vmap`, if any."""
+    found: list[Array] = []
+
+    def keep(array: Array) -> tuple[Array, ...]:
+        found.append(array)
+        return ()
+
+    on_host(keep, tensor[None])
+    return found[0]
+
+
+def batched(cotangent: Tensor) -> bool:
+    """Whether a backward pass runs under `vmap` or `is_grads_batched`, so that this tensor has no plain values."""
+    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or torch._C._functorch.is_batchedtensor(cotangent)

@@ -1,0 +1,350 @@
+"""The finite MDP that every other module reads.
+
+An *outcome* is one thing that can follow a state and an action: a probability, a next state, a reward, and
+whether the episode terminates. A *pair* numbers a state and an action as s·A + a.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from pgtorch.compiled import Array
+from pgtorch.errors import InputError
+from pgtorch.host import differentiated, gathered
+
+Result = TypeVar("Result")
+
+#: How far a distribution's sum may be from 1. It admits float32's rounding; rows are then normalised.
+TOLERANCE = 1e-5
+_MAX_DENSE_ENTRIES = 2**28
+
+
+class Table(NamedTuple):
+    """Outcomes sorted by pair, as kernels read them. Those of a pair are `starts[pair]:starts[pair + 1]`."""
+
+    starts: Array
+    next_state: Array
+    terminated: Array
+    probability: Array
+    reward: Array
+    initial: Array
+
+
+class Arrays(NamedTuple):
+    """The arguments of `TabularMDP.from_arrays`."""
+
+    transitions: Tensor
+    rewards: Tensor
+    initial: Tensor
+    terminal: Tensor
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How to draw a world. States number the cells that are not `#`, row by row; a move is (down, right)."""
+
+    rows: tuple[str, ...]
+    moves: tuple[tuple[int, int], ...]
+
+    def cells(self) -> Array:
+        """The letters, as an array of [height, width]."""
+        return np.array(self.rows).view("U1").reshape(len(self.rows), -1)
+
+
+class _Numbers:
+    """Entries of an array, or of a tensor with derivatives. That is read afresh on each use, as it may be trained."""
+
+    def __init__(self, source: Array | Tensor, picks: Array | None = None, filler: float = 0.0) -> None:
+        self.source, self.picks, self.filler = source, picks, filler
+        self.live = isinstance(source, Tensor)
+
+    def select(self, picks: Array, filler: float | None = None) -> "_Numbers":
+        """The entries at `picks`, where -1 stands for `filler`."""
+        filler = self.filler if filler is None else filler
+        if not self.live:
+            return _Numbers(np.append(self.source, filler)[picks])
+        return _Numbers(self.source, picks if self.picks is None else np.append(self.picks, -1)[picks], filler)
+
+    def tensor(self) -> Tensor:
+        if not isinstance(self.source, Tensor):
+            return torch.from_numpy(self.source)
+        flat = self.source.reshape(-1).double()
+        return torch.cat([flat, flat.new_full((1,), self.filler)])[torch.as_tensor(self.picks)]
+
+    def arrays(self) -> Array:
+        """The values, behind a first axis of length 1, or of the hidden batch under `vmap`."""
+        return gathered(self.tensor()) if self.live else np.asarray(self.source)[None]
+
+
+class TabularMDP:
+    """A finite Markov decision process. Build one with `from_outcomes`, `from_arrays` or `make_mdp`.
+
+    Probabilities, rewards and a start distribution that require grad receive gradients from every exact
+    quantity. The MDP follows such tensors as an optimiser changes them; all other input is copied.
+    """
+
+    def __init__(
+        self,
+        state: Array,
+        action: Array,
+        probability: _Numbers,
+        next_state: Array,
+        reward: _Numbers,
+        terminated: Array,
+        initial: Array | Tensor,
+    ) -> None:
+        self.n_states, self.n_actions = len(initial), int(action.max()) + 1
+        self.grid: Grid | None = None
+        #: What a linear or neural policy sees of each state [S, F], where the world prescribes that.
+        self.features: Array | None = None
+        #: Whether a terminating outcome moves straight to the start distribution: see `continuing`.
+        self.restarts = False
+        pair = state * self.n_actions + action
+        self._check_complete(pair)
+        order = np.argsort(pair, kind="stable")
+        if not probability.live:
+            order = order[probability.arrays()[0, order] != 0]
+        self.pair, self.next_state, self.terminated = pair[order], next_state[order], terminated[order]
+        self.state = self.pair // self.n_actions
+        self._numbers = (
+            probability.select(order),
+            reward.select(order),
+            _Numbers(initial).select(np.arange(self.n_states)),
+        )
+        self.live = any(numbers.live for numbers in self._numbers)
+        self._starts = np.searchsorted(self.pair, np.arange(self.n_states * self.n_actions + 1))
+        self._derived: dict[object, Any] = {}
+        self._check_numbers()
+
+    @classmethod
+    def from_outcomes(
+        cls, state: Any, action: Any, probability: Any, next_state: Any, reward: Any, terminated: Any, initial: Any
+    ) -> Self:
+        """The general form: six lists with one entry for each outcome, and the start distribution [S].
+
+        A next state may be listed twice, with the same reward or another. The length of `initial` is the
+        number of states, and every state needs outcomes for every action.
+        """
+        initial = as_numbers("initial", initial)
+        if initial.ndim != 1 or len(initial) == 0:
+            raise InputError(f"initial must be a distribution over states, [S], not shape {list(initial.shape)}.")
+        columns = {
+            "state": _whole("state", state, len(initial)),
+            "action": _whole("action", action, 2**31),
+            "probability": _Numbers(as_numbers("probability", probability)),
+            "next_state": _whole("next_state", next_state, len(initial)),
+            "reward": _Numbers(as_numbers("reward", reward)),
+            "terminated": _flags("terminated", terminated),
+        }
+        shapes = {name: list(getattr(column, "source", column).shape) for name, column in columns.items()}  # type: ignore[union-attr]
+        if len(shapes["state"]) != 1 or shapes["state"] == [0] or len(set(map(tuple, shapes.values()))) > 1:
+            raise InputError(f"outcomes must be lists of one length, and not empty, but their shapes are {shapes}.")
+        return cls(*columns.values(), initial)  # type: ignore[arg-type,call-arg]
+
+    @classmethod
+    def from_arrays(cls, transitions: Any, rewards: Any, initial: Any = None, terminal: Any = None) -> Self:
+        """From transitions [S, A, S], or SciPy sparse [S·A, S], and rewards [S, A] or [S, A, S].
+
+        Entering a state marked in the boolean `terminal` [S] ends the episode. Such a state is worth 0, and
+        its own rows are ignored. `initial` defaults to uniform over the other states.
+        """
+        n_states, n_actions, pair, next_state, probability = _entries(transitions)
+        ends = np.zeros(n_states, bool) if terminal is None else _flags("terminal", terminal)
+        if ends.shape != (n_states,):
+            raise InputError(f"terminal must have one flag for each state, [{n_states}], not {list(ends.shape)}.")
+        if initial is None and ends.all():
+            raise InputError("every state is terminal, so no episode can start.")
+        initial = as_numbers("initial", ~ends / np.sum(~ends) if initial is None else initial)
+        if initial.shape != (n_states,):
+            raise InputError(f"initial must have shape [{n_states}], not {list(initial.shape)}.")
+        rewards = as_numbers("rewards", rewards)
+        if rewards.shape not in ((n_states, n_actions), (n_states, n_actions, n_states)):
+            raise InputError(
+                f"rewards must have shape [S, A] = [{n_states}, {n_actions}] or [S, A, S], not "
+                f"{list(rewards.shape)}.{_transpose_hint('rewards', rewards.shape)}"
+            )
+        # Index -1 stands for the one outcome of a terminal state's pair: it stays, pays 0 and terminates.
+        kept = np.flatnonzero(~ends[pair // n_actions])
+        resting = np.flatnonzero(np.repeat(ends, n_actions))
+        pair, next_state = np.r_[pair[kept], resting], np.r_[next_state[kept], resting // n_actions]
+        none = np.full(len(resting), -1)
+        paid = pair if rewards.ndim == 2 else pair * n_states + next_state
+        return cls(
+            pair // n_actions,
+            pair % n_actions,
+            probability.select(np.r_[kept, none], 1.0),
+            next_state,
+            _Numbers(rewards).select(np.r_[paid[: len(kept)], none], 0.0),
+            ends[next_state],
+            initial,
+        )
+
+    @property
+    def initial(self) -> Tensor:
+        """The start distribution, [S]."""
+        initial = self._numbers[2].tensor()
+        return initial / initial.sum()
+
+    def continuing(self) -> Self:
+        """The task in which a terminating outcome pays its reward and moves straight to the start distribution."""
+        if self.restarts or not self.terminated.any():
+            return self
+        continuing = copy.copy(self)
+        continuing.restarts = True
+        return continuing
+
+    def to_arrays(self) -> Arrays:
+        """Dense transitions [S, A, S], mean rewards [S, A], initial and terminal, as `from_arrays` takes them.
+
+        Where marking states cannot say which outcomes terminate, those lead to one extra, terminal state.
+        """
+        table, n = self.table, self.n_states
+        self.check_dense(self.n_actions)
+        transitions = np.zeros((n + 1, self.n_actions, n + 1))
+        next_state = np.where(self.terminated, n, self.next_state)
+        ending = np.zeros(n + 1, bool)
+        ending[self.next_state[self.terminated]] = not self.restarts
+        idle = self.terminated & (table.reward == 0) & (self.next_state == self.state)
+        marks_suffice = np.array_equal(ending[self.next_state], self.terminated) and idle[ending[self.state]].all()
+        if marks_suffice:
+            next_state = self.next_state
+        np.add.at(transitions.reshape(-1, n + 1), (self.pair, next_state), table.probability)
+        if self.restarts:
+            transitions[..., :n] += transitions[..., n:] * table.initial
+        elif not marks_suffice:
+            ending, transitions[n, :, n], n = np.arange(n + 1) == n, 1.0, n + 1
+        rewards = np.bincount(self.pair, table.probability * table.reward, n * self.n_actions).reshape(n, -1)
+        arrays = transitions[:n, :, :n], rewards, np.append(table.initial, 0.0)[:n], ending[:n]
+        return Arrays(*map(torch.tensor, arrays))
+
+    def __repr__(self) -> str:
+        sizes = f"{self.n_states} states, {self.n_actions} actions, {len(self.pair)} outcomes"
+        return f"TabularMDP({sizes}{', continuing' if self.restarts else ''})"
+
+    # What follows serves pgtorch's own modules.
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The outcomes' probabilities and rewards and the start distribution, not normalised, with derivatives."""
+        if self.live:
+            self._check_numbers()
+        probability, reward, initial = (numbers.tensor() for numbers in self._numbers)
+        return probability, reward, initial
+
+    @property
+    def table(self) -> Table:
+        """The current numbers, normalised, without derivatives."""
+        return self._tabulate() if self.live else self.derived(TabularMDP._tabulate)
+
+    def derived(self, build: Callable[["TabularMDP"], Result]) -> Result:
+        """`build(self)`, computed once. The continuing task shares it, so it must not depend on `restarts`."""
+        if build not in self._derived:
+            self._derived[build] = build(self)
+        result: Result = self._derived[build]
+        return result
+
+    def check_dense(self, matrices: int) -> None:
+        """Refuse to write out that many S × S matrices if they would be huge."""
+        if (entries := matrices * self.n_states**2) > _MAX_DENSE_ENTRIES:
+            raise InputError(f"dense transitions for {self.n_states:,} states would take {8e-9 * entries:,.0f} GB.")
+
+    def _tabulate(self) -> Table:
+        if self.live:
+            self._check_numbers()
+        probability, reward, initial = (numbers.arrays()[0] for numbers in self._numbers)
+        probability = probability / np.bincount(self.pair, probability)[self.pair]
+        return Table(self._starts, self.next_state, self.terminated, probability, reward, initial / initial.sum())
+
+    def _name(self, pair: Any) -> str:
+        return f"state {pair // self.n_actions}, action {pair % self.n_actions}"
+
+    def _check_complete(self, pair: Array) -> None:
+        # With fewer outcomes than pairs, one of the first len(pair) + 1 pairs is missing.
+        listed = np.zeros(min(self.n_states * self.n_actions, len(pair) + 1), bool)
+        listed[pair[pair < len(listed)]] = True
+        if not listed.all():
+            raise InputError(f"transitions from {self._name(listed.argmin())} sum to 0, not 1. {_HOW_TO_END}")
+
+    def _check_numbers(self) -> None:
+        probabilities, rewards, initials = (numbers.arrays() for numbers in self._numbers)
+        for probability in probabilities:
+            if not (fine := probability >= 0).all():
+                where, value = self._name(self.pair[fine.argmin()]), probability[fine.argmin()]
+                raise InputError(f"transitions from {where} include the probability {value:g}.")
+            sums = np.bincount(self.pair, probability, self.n_states * self.n_actions)
+            if not (fine := np.abs(sums - 1) <= TOLERANCE).all():
+                where, value = self._name(fine.argmin()), sums[fine.argmin()]
+                raise InputError(f"transitions from {where} sum to {value:g}, not 1. {_HOW_TO_END}")
+        if not (fine := np.isfinite(rewards)).all():
+            where, value = self._name(self.pair[fine.all(0).argmin()]), rewards[~fine][0]
+            raise InputError(f"a reward of {where} is {value}; rewards must be finite.")
+        check_distribution("the start distribution", initials)
+
+
+_HOW_TO_END = "To end an episode, mark a state in `terminal`."
+
+
+def check_distribution(name: str, values: Array) -> None:
+    """Raise unless every row of `values` is a probability distribution over states."""
+    if not (fine := values >= 0).all():
+        state = np.argwhere(~fine)[0][-1]
+        raise InputError(f"{name} gives state {state} the probability {values[~fine][0]:g}.")
+    sums = np.atleast_1d(values.sum(-1))
+    if not (fine := np.abs(sums - 1) <= TOLERANCE).all():
+        raise InputError(f"{name} sums to {sums[~fine][0]:g}, not 1.")
+
+
+def as_numbers(name: str, values: Any) -> Array | Tensor:
+    """A tensor that carries derivatives as it is, and anything else as a new float64 array."""
+    return values if isinstance(values, Tensor) and differentiated(values) else _plain(name, values)
+
+
+def _plain(name: str, values: Any) -> Array:
+    try:
+        if isinstance(values, Tensor):
+            (values,) = gathered(values.double())
+        return np.asarray(values).astype(np.float64, order="C", casting="same_kind")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a rectangular array of real numbers ({error}).") from None
+
+
+def _whole(name: str, values: Any, stop: int) -> Array:
+    numbers = _plain(name, values)
+    if not (fine := (numbers >= 0) & (numbers < stop) & (numbers == np.floor(numbers))).all():
+        raise InputError(f"{name} must hold whole numbers from 0 to {stop - 1}, not {numbers[~fine][0]:g}.")
+    return numbers.astype(np.int64)
+
+
+def _flags(name: str, values: Any) -> Array:
+    numbers = _plain(name, values)
+    if not (fine := (numbers == 0) | (numbers == 1)).all():
+        raise InputError(f"{name} must hold True or False, not {numbers[~fine][0]:g}.")
+    return numbers.astype(bool)
+
+
+def _transpose_hint(name: str, shape: tuple[int, ...]) -> str:
+    toolbox = len(shape) == 3 and shape[1] == shape[2]
+    return f" If that is [A, S, S], as in MDP toolboxes, pass {name}.swapaxes(0, 1)." if toolbox else ""
+
+
+def _entries(transitions: Any) -> tuple[int, int, Array, Array, _Numbers]:
+    """S, A, and the pair, next state and probability of each entry that is, or may become, positive."""
+    if scipy.sparse.issparse(transitions):
+        entries = transitions.tocoo()
+        if entries.ndim != 2 or 0 in entries.shape or entries.shape[0] % entries.shape[1]:
+            raise InputError(f"sparse transitions must have shape [S·A, S], not {list(entries.shape)}.")
+        pairs, n_states = entries.shape
+        rows, columns = entries.row.astype(np.int64), entries.col.astype(np.int64)
+        return n_states, pairs // n_states, rows, columns, _Numbers(as_numbers("transitions", entries.data))
+    dense = _Numbers(as_numbers("transitions", transitions))
+    shape = dense.source.shape
+    if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
+        hint = _transpose_hint("transitions", shape)
+        raise InputError(f"transitions must have shape [S, A, S], not {list(shape)}.{hint}")
+    picks = np.arange(np.prod(shape)) if dense.live else np.flatnonzero(dense.source)
+    return shape[0], shape[1], picks // shape[0], picks % shape[0], dense.select(picks)

@@ -1,0 +1,129 @@
+"""`optimum`, by policy iteration: Howard's multichain form for the long run, and its soft form with entropy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch.compiled import Array
+from pgtorch.errors import InputError, RunError
+from pgtorch.host import gathered
+from pgtorch.mdp import TabularMDP
+from pgtorch.metrics import AverageValue, Metric, discount_of
+from pgtorch.planning.advantages import Comparison, compare
+from pgtorch.planning.sweeps import Moves, improve, moves_of, prune
+from pgtorch.solver.chain import Chain, entropies
+from pgtorch.solver.graph import reach
+from pgtorch.values import fixed_weights
+
+_MAX_ITERATIONS = 10_000
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """The best `value` of a metric, and a `policy` [S, A] that has it."""
+
+    value: float
+    policy: Tensor
+
+
+@torch.no_grad()
+def optimum(mdp: TabularMDP, metric: Metric) -> Optimum:
+    """The best value of `metric` over all policies, and a policy that has it. That is best from every state.
+
+    With γ = 1 it searches the policies whose total reward is defined from the weighted states, and raises if
+    there is none or if that reward has no upper bound.
+    """
+    gamma, moves, table = discount_of(metric), moves_of(mdp), mdp.table
+    rewards = np.bincount(mdp.pair, table.probability * table.reward).reshape(mdp.n_states, -1)
+    allowed, actions = np.ones(rewards.shape, bool), rewards.argmax(-1)
+    if isinstance(metric, AverageValue) and gamma is not None:
+        weighted = gathered(torch.as_tensor(fixed_weights(mdp, metric.weights)))[0, 0] > 0
+        if gamma == 1:
+            allowed, actions = _defined_policies(mdp, moves, weighted)
+    policy = _iterate(mdp, moves, gamma, allowed, actions)
+    if metric.entropy:
+        policy = _iterate_softly(mdp, gamma, metric.entropy, torch.from_numpy(allowed), policy)
+    return Optimum(float(metric(mdp, policy)), policy)
+
+
+def _compare(
+    mdp: TabularMDP, pi: Tensor, gamma: float | None, entropy: float, allowed: Tensor
+) -> tuple[Comparison | None, Comparison]:
+    """Comparisons for one policy, in which what is not allowed, or would lower the gain, has advantage −∞."""
+    if gamma == 1:
+        # Each step only raises values, so a class that it closes and that pays must pay on average more than 0.
+        endless = Chain(mdp, pi[None], 1.0, entropy).paying[0, :-1] & allowed.any(-1)
+        if endless.any():
+            raise InputError(
+                f"with gamma = 1 the best total reward is infinite: a policy can keep returning to state "
+                f"{endless.nonzero()[0, 0]} and gain each time. Use gamma < 1, or the average reward."
+            )
+    by_gain, by_value = compare(mdp, pi[None], gamma, entropy)
+    if by_gain is not None:
+        allowed = allowed & (by_gain.advantage >= -by_gain.noise)
+    return by_gain, by_value._replace(advantage=torch.where(allowed, by_value.advantage, -torch.inf))
+
+
+def _iterate(mdp: TabularMDP, moves: Moves, gamma: float | None, allowed: Array, actions: Array) -> Tensor:
+    def improved(by: Comparison | None) -> bool:
+        discount = 1.0 if gamma is None else gamma
+        return by is not None and improve(moves, *(part.numpy().ravel() for part in by), discount, actions)  # type: ignore[call-arg,arg-type]
+
+    seen = set()
+    for _ in range(_MAX_ITERATIONS):
+        pi = torch.from_numpy(np.eye(mdp.n_actions)[actions])
+        seen.add(hash(actions.tobytes()))
+        changed = any(map(improved, _compare(mdp, pi, gamma, 0.0, torch.from_numpy(allowed))))
+        # Only rounding can bring a policy back, and then all those on the way are equally good.
+        if not changed or hash(actions.tobytes()) in seen:
+            return pi
+    raise RunError(f"policy iteration did not settle in {_MAX_ITERATIONS:,} steps.")
+
+
+def _iterate_softly(mdp: TabularMDP, gamma: float | None, entropy: float, allowed: Tensor, pi: Tensor) -> Tensor:
+    """π ← softmax(q / τ), which is Newton's method on the soft Bellman equation."""
+    for _ in range(_MAX_ITERATIONS):
+        by_gain, by_value = _compare(mdp, pi, gamma, entropy, allowed)
+        advantage, usable = by_value.advantage[0], allowed.any(-1, True)
+        best = advantage.amax(-1, True)
+        logits = ((advantage - best) / entropy).nan_to_num(0.0, neginf=-torch.inf)
+        rise = best[:, 0] + entropy * (logits.logsumexp(-1) - entropies(pi))
+        following = torch.where(usable, logits.softmax(-1), pi)
+        if by_gain is not None and (better := by_gain.advantage[0] > by_gain.noise[0]).any():
+            following = torch.where(better.any(-1, True), better / better.sum(-1, True, dtype=pi.dtype), pi)
+        elif (rise <= (pi * by_value.noise[0]).sum(-1) + 1e-13 * entropy).all():
+            return following
+        pi = following
+    raise RunError(f"soft policy iteration did not settle in {_MAX_ITERATIONS:,} steps.")
+
+
+def _defined_policies(mdp: TabularMDP, moves: Moves, weighted: Array) -> tuple[Array, Array]:
+    """For γ = 1: the actions [S, A] that keep the total reward defined, and one policy that uses only those.
+
+    That policy rests wherever it can earn exactly 0 for ever, and elsewhere heads for such a state or an end.
+    """
+    n, table = mdp.n_states, mdp.table
+    possible = table.probability > 0
+    idle = np.bincount(mdp.pair, possible & (table.reward != 0)).reshape(n, -1) == 0
+    prune(moves, idle)
+    allowed, resting = np.ones(idle.shape, bool), idle.any(-1)
+    while True:
+        usable = possible & allowed.ravel()[mdp.pair]
+        toward = reach(n + 1, moves.head[usable], mdp.state[usable], np.r_[np.flatnonzero(resting), n])[:n]
+        if not allowed[toward < 0].any():
+            break
+        allowed[toward < 0] = False
+        prune(moves, allowed)
+    if (lost := weighted & (toward < 0)).any():
+        raise InputError(
+            f"with gamma = 1 no policy has a total reward from state {lost.argmax()}: each may go on paying "
+            "for ever. Use gamma < 1, or the average reward."
+        )
+    actions = np.zeros(n, np.int64)
+    onward = usable & (moves.head == toward[mdp.state])
+    actions[mdp.state[onward]] = mdp.pair[onward] % mdp.n_actions
+    actions[resting] = idle.argmax(-1)[resting]
+    allowed[reach(n + 1, mdp.state[usable], moves.head[usable], np.flatnonzero(weighted))[:n] < 0] = False
+    return allowed, actions

@@ -1,0 +1,84 @@
+"""Policies: modules that take no input and give `pi`, the probabilities [..., S, A]."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from pgtorch.errors import InputError, check_count
+from pgtorch.mdp import as_numbers
+from pgtorch.softmax import softmax
+
+
+def _own_copy(name: str, values: Any) -> Tensor:
+    """A floating-point tensor keeps its dtype and device; anything else becomes float64."""
+    if isinstance(values, Tensor) and values.is_floating_point():
+        return values.detach().clone(memory_format=torch.contiguous_format)
+    return torch.as_tensor(as_numbers(name, values))
+
+
+def _features(values: Any, axes: str) -> Tensor:
+    features = _own_copy("features", values).double()
+    if features.ndim != len(axes.split(",")) or not features.numel():
+        raise InputError(f"features must have shape [{axes}], not {list(features.shape)}.")
+    if not features.isfinite().all():
+        raise InputError("features must be finite.")
+    return features
+
+
+class SoftmaxPolicy(nn.Module):
+    """A table with one logit for each state and action: π(a|s) ∝ exp(logits[s, a]). It starts uniform."""
+
+    def __init__(self, n_states: int, n_actions: int) -> None:
+        super().__init__()
+        shape = check_count("n_states", n_states), check_count("n_actions", n_actions)
+        self.logits = nn.Parameter(torch.zeros(shape, dtype=torch.float64))
+
+    @classmethod
+    def from_logits(cls, logits: Any) -> Self:
+        """A policy, or a batch of them, with a copy of `logits` [..., S, A]. A logit of −∞ rules an action out."""
+        logits = _own_copy("logits", logits)
+        if logits.ndim < 2:
+            raise InputError(f"logits must have shape [..., S, A], not {list(logits.shape)}.")
+        policy = cls(*logits.shape[-2:])
+        if not (fine := logits.amax(-1).isfinite()).all():
+            raise InputError(f"the logits of state {(~fine).nonzero()[0, -1]} hold NaN or +inf, or are all -inf.")
+        policy.logits = nn.Parameter(logits)
+        return policy
+
+    def forward(self) -> Tensor:
+        return softmax(self.logits)
+
+
+class LinearSoftmaxPolicy(nn.Module):
+    """π(a|s) ∝ exp(features[s, a] · weights), for features [S, A, F]. States with equal features are aliased."""
+
+    features: Tensor
+
+    def __init__(self, features: Any) -> None:
+        super().__init__()
+        self.register_buffer("features", _features(features, "S, A, F"))
+        self.weights = nn.Parameter(self.features.new_zeros(self.features.shape[-1]))
+
+    def forward(self) -> Tensor:
+        return softmax(self.features @ self.weights)
+
+
+class MLPPolicy(nn.Module):
+    """One hidden layer of tanh units from state features [S, F] to logits. It starts uniform."""
+
+    features: Tensor
+
+    def __init__(
+        self, features: Any, n_actions: int, hidden: int = 32, generator: torch.Generator | None = None
+    ) -> None:
+        super().__init__()
+        self.register_buffer("features", _features(features, "S, F"))
+        shape = self.features.shape[-1], check_count("hidden", hidden)
+        size = self.features.square().sum(-1).mean().sqrt().clamp(min=1e-12)
+        self.inner = nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float64).to(size) / size)
+        self.bias = nn.Parameter(self.features.new_zeros(hidden))
+        self.outer = nn.Parameter(self.features.new_zeros(hidden, check_count("n_actions", n_actions)))
+
+    def forward(self) -> Tensor:
+        return softmax(torch.tanh(self.features @ self.inner + self.bias) @ self.outer)

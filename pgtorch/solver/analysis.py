@@ -1,0 +1,267 @@
+"""The elimination order and the factor's pattern. They belong to the MDP, so they are found once.
+
+A *front* is a small dense matrix. Its first nodes are its *pivots*, which it eliminates; the *rest* are later
+nodes that they touch, with the ground last. Each front hands what remains of the rest to its parent.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import scipy.sparse
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.sparse.linalg import spilu
+
+from pgtorch.compiled import Array, kernel
+from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
+from pgtorch.solver.graph import adjacency, graph_of
+
+# `nodes`, `panel`, `block` and `square` are offsets: into the node lists, into each half of the factor
+# (pivots × size), and into two kinds of scratch space (rest × rest, size × size).
+_FRONT = np.dtype([(name, np.int64) for name in ("pivots", "size", "parent", "nodes", "panel", "block", "square")])
+
+
+class Tree(NamedTuple):
+    """What the kernels need to know of a graph."""
+
+    fronts: Array  # children before parents; the last holds the ground alone
+    nodes: Array  # the nodes of each front
+    above: Array  # for each of those, its position in the parent
+    slots: Array  # for each link, its place in the factor
+    half: int  # the factor is the pivots' rows, and then as many numbers for their columns
+
+
+class Analysis(NamedTuple):
+    tree: Tree
+    rank: Array  # each node's turn in the elimination
+    block_space: int
+    square_space: int
+    work: float  # roughly the nanoseconds of one elimination
+
+
+def analyse(mdp: TabularMDP) -> Analysis:
+    """Order the MDP's graph and lay out its factor. Use it as `mdp.derived(analyse)`."""
+    size, tail, head, _ = mdp.derived(graph_of)
+    inner = head < size
+    links = adjacency(size, np.r_[tail[inner], head[inner]], np.r_[head[inner], tail[inner]])
+    if _dense_bytes(size) > _memory():
+        # Minimum degree takes hours on a large graph with no good order. A cheap order tells that case apart.
+        cheap = _crowded_last(links, lambda part: reverse_cuthill_mckee(part, symmetric_mode=True))
+        _check_memory(mdp, _dense_bytes(int(_symbolic(links, cheap)[2].max())))
+    order, parent, count = _symbolic(links, _crowded_last(links, _minimum_degree))
+    rank = np.argsort(np.append(order, size))
+    fronts, front_of, totals = _fronts(parent, count, np.zeros(size + 1, _FRONT))
+    n_nodes, half, block_space, square_space = totals
+    _check_memory(mdp, 8 * (3 * half + block_space + square_space))
+    ranked, above = _front_nodes(links.indptr, links.indices, order, rank, fronts, front_of, n_nodes)
+    slots = _slots(rank[tail], rank[head], fronts, front_of, ranked, half)
+    tree = Tree(fronts, np.append(order, size).astype(np.uint32)[ranked], above, slots, half)
+    work = 10 * len(tail) + 4 * half + 0.05 * np.dot(fronts["pivots"], fronts["size"] ** 2.0)
+    return Analysis(tree, rank[:size], block_space, square_space, float(work))
+
+
+def _memory() -> int:
+    return int(psutil.virtual_memory().total)
+
+
+def _dense_bytes(size: int) -> int:
+    """The factor of one full front, its differences and their scratch space."""
+    return 32 * size * size
+
+
+def _check_memory(mdp: TabularMDP, needed: int) -> None:
+    if needed > _memory():
+        raise InputError(
+            f"solving this MDP exactly would take about {needed / 1e9:,.0f} GB, and this machine has "
+            f"{_memory() / 1e9:,.0f} GB: its {mdp.n_states:,} states are so interconnected that the factor fills "
+            "in. Use fewer states or more local transitions, or sample with `reinforce`."
+        )
+
+
+def _crowded_last(links: scipy.sparse.csr_array, ordering: Callable[[scipy.sparse.csr_array], Array]) -> Array:
+    """Order most nodes by `ordering`, then those with very many links, which would slow it, then the hub."""
+    crowded = np.diff(links.indptr) > 10 * np.sqrt(links.shape[0])
+    crowded[-1] = True
+    rest = np.flatnonzero(~crowded)
+    first = rest[ordering(links[rest][:, rest])] if len(rest) else rest
+    return np.r_[first, np.flatnonzero(crowded)]
+
+
+def _minimum_degree(links: scipy.sparse.csr_array) -> Array:
+    """SciPy offers this order only with a factorisation, so ask for one that drops every entry."""
+    dominant = (links + 1e15 * scipy.sparse.eye_array(links.shape[0], format="csr")).T
+    options = {"drop_tol": 1.0, "fill_factor": 1, "diag_pivot_thresh": 0, "panel_size": 1, "relax": 1}
+    factor = spilu(dominant, permc_spec="MMD_AT_PLUS_A", options={"SymmetricMode": True}, **options)
+    return np.argsort(factor.perm_c)
+
+
+def _symbolic(links: scipy.sparse.csr_array, order: Array) -> tuple[Array, Array, Array]:
+    """An equivalent order that keeps subtrees together, each turn's parent, and how many later nodes it touches."""
+    order = order[np.argsort(_postorder(_parents(links.indptr, links.indices, order)))]
+    parent = _parents(links.indptr, links.indices, order)
+    return order, parent, _counts(links.indptr, links.indices, order, parent)
+
+
+@kernel
+def _ranks(order: Array) -> Array:
+    rank = np.empty(len(order), np.int64)
+    for turn in range(len(order)):
+        rank[order[turn]] = turn
+    return rank
+
+
+@kernel
+def _parents(starts: Array, neighbours: Array, order: Array) -> Array:
+    """The elimination tree: the first later node that each touches once the earlier ones are gone."""
+    n, rank = len(order), _ranks(order)
+    parent, shortcut = np.full(n, n), np.full(n, n)
+    for i in range(n):
+        for entry in range(starts[order[i]], starts[order[i] + 1]):
+            k = rank[neighbours[entry]]
+            while k < i:
+                if shortcut[k] == n:
+                    parent[k] = i
+                shortcut[k], k = i, shortcut[k]
+    return parent
+
+
+@kernel
+def _postorder(parent: Array) -> Array:
+    """Each node's turn when every subtree is a run of turns that ends with its root."""
+    n = len(parent)
+    size, turn = np.full(n + 1, 1), np.full(n, 0)
+    for i in range(n):
+        size[parent[i]] += size[i]
+    free = np.full(n + 1, n)  # the end of the turns left for a node's children
+    for i in range(n - 1, -1, -1):
+        turn[i] = free[i] = free[parent[i]] - 1
+        free[parent[i]] -= size[i]
+    return turn
+
+
+@kernel
+def _counts(starts: Array, neighbours: Array, order: Array, parent: Array) -> Array:
+    """How many later nodes each pivot touches, in time that does not grow with the answer.
+
+    Node i is touched along the tree's paths from its earlier neighbours up to i. Mark +1 at each neighbour, −1
+    where consecutive paths join, and −1 at i: the marks in a subtree then sum to the count of its root.
+    """
+    n, rank = len(order), _ranks(order)
+    count, previous, merged = np.full(n + 1, 0), np.full(n, -1), np.arange(n + 1)
+    for k in range(n):
+        for entry in range(starts[order[k]], starts[order[k] + 1]):
+            i = rank[neighbours[entry]]
+            if i > k:
+                join = previous[i] if previous[i] >= 0 else i
+                while merged[join] != join:
+                    merged[join] = merged[merged[join]]
+                    join = merged[join]
+                count[k] += 1
+                count[join] -= 1
+                previous[i] = k
+        merged[k] = parent[k]
+        count[parent[k]] += count[k]
+    return count[:n]
+
+
+@kernel
+def _cost(pivots: int, rest: int) -> float:
+    """Roughly the nanoseconds of a front: its upkeep, handing up the rest, its panels, and its products."""
+    size = pivots + rest
+    return 40 + 1.0 * rest * rest + 4.0 * pivots * size + 0.05 * pivots * (size * rest + pivots * pivots / 3)
+
+
+@kernel
+def _fronts(parent: Array, count: Array, fronts: Array) -> tuple[Array, Array, tuple[int, int, int, int]]:
+    """Group pivots into fronts, joining a child to its parent where that is cheaper, and lay them out."""
+    n, used = len(parent), 0
+    for k in range(n):
+        pivots, rest = 1, count[k] + 1
+        while used > 0 and parent[k - pivots] <= k:
+            child = fronts[used - 1]
+            apart = _cost(child.pivots, child.size - child.pivots) + _cost(pivots, rest)
+            if _cost(child.pivots + pivots, rest) > apart:
+                break
+            pivots, used = pivots + child.pivots, used - 1
+        fronts[used].pivots, fronts[used].size = pivots, pivots + rest
+        used += 1
+    fronts = fronts[: used + 1].copy()
+    fronts[used].pivots, fronts[used].size = 0, 1
+    front_of, k, n_nodes, half = np.full(n + 1, used), 0, 0, 0
+    for f in range(used + 1):
+        front = fronts[f]
+        front.nodes, front.panel, front.parent = n_nodes, half, k + front.pivots - 1
+        n_nodes, half = n_nodes + front.size, half + front.pivots * front.size
+        for _ in range(front.pivots):
+            front_of[k], k = f, k + 1
+    for f in range(used):
+        fronts[f].parent = front_of[parent[fronts[f].parent]]
+    blocks, squares = _lay_out_scratch(fronts)
+    return fronts, front_of, (n_nodes, half, blocks, squares)
+
+
+@kernel
+def _lay_out_scratch(fronts: Array) -> tuple[int, int]:
+    """A front's scratch lives from its first child's turn to its own. Two stacks, by depth, make that LIFO."""
+    n = len(fronts)
+    side, first_child = np.full(n, 0), np.arange(n)
+    for f in range(n - 2, -1, -1):
+        side[f], first_child[fronts[f].parent] = 1 - side[fronts[f].parent], f
+    top, peak = np.full(4, 0), np.full(4, 0)  # blocks on two sides, then squares on two sides
+    for f in range(n - 1):
+        for g in (f, fronts[f].parent):
+            if first_child[g] == f:
+                front, s = fronts[g], side[g]
+                front.block, front.square = top[s], top[2 + s]
+                top[s] += (front.size - front.pivots) ** 2
+                top[2 + s] += front.size**2
+                peak[s], peak[2 + s] = max(peak[s], top[s]), max(peak[2 + s], top[2 + s])
+        top[side[f]], top[2 + side[f]] = fronts[f].block, fronts[f].square
+    for f in range(n):
+        fronts[f].block += side[f] * peak[0]
+        fronts[f].square += side[f] * peak[2]
+    return peak[0] + peak[1], peak[2] + peak[3]
+
+
+@kernel
+def _front_nodes(
+    starts: Array, neighbours: Array, order: Array, rank: Array, fronts: Array, front_of: Array, n_nodes: int
+) -> tuple[Array, Array]:
+    """The turns of each front's nodes, ascending, and their positions in the parent."""
+    n = len(order)
+    nodes, above = np.empty(n_nodes, np.uint32), np.empty(n_nodes, np.uint32)
+    filled, latest = np.full(len(fronts), 0), np.full(len(fronts), -1)
+    for i in range(n):
+        f = front_of[i]
+        nodes[fronts[f].nodes + filled[f]], latest[f] = i, i
+        filled[f] += 1
+        for entry in range(starts[order[i]], starts[order[i] + 1]):
+            f = front_of[min(rank[neighbours[entry]], i)]
+            while latest[f] != i:
+                up = fronts[f].parent
+                place = fronts[f].nodes + filled[f]
+                nodes[place], above[place], latest[f] = i, filled[up] - (latest[up] == i), i
+                filled[f] += 1
+                f = up
+    for f in range(len(fronts)):
+        place = fronts[f].nodes + filled[f]
+        nodes[place], above[place] = n, fronts[min(fronts[f].parent, len(fronts) - 1)].size - 1
+    return nodes, above
+
+
+@kernel
+def _slots(tails: Array, heads: Array, fronts: Array, front_of: Array, nodes: Array, half: int) -> Array:
+    """A link lies in the row of its tail or the column of its head, whichever is eliminated first."""
+    slots = np.empty(len(tails), np.uint64)
+    for link in range(len(tails)):
+        early, late = min(tails[link], heads[link]), max(tails[link], heads[link])
+        front = fronts[front_of[early]]
+        low, high = 0, front.size - 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if nodes[front.nodes + middle] < late else (low, middle)
+        row = front.panel + (early - np.int64(nodes[front.nodes])) * front.size
+        slots[link] = row + low + (half if tails[link] > early else 0)
+    return slots

@@ -1,0 +1,154 @@
+"""The kernels' arithmetic, on float64 and on *wide* numbers, which cannot overflow or underflow.
+
+A wide number m · 2^(512·e) is stored as the complex128 m + e·i, with 2^-256 ≤ |m| < 2^256 or m = 0. Numba
+compiles each kernel for whichever kind its arrays hold.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import get_cython_function_address, intrinsic, overload
+
+from pgtorch.compiled import Array, Pointer, at, inner_kernel, sum_kernel
+
+_BITS = 512
+_STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)
+_BLAS_FROM = 400  # multiplications in a matrix product
+
+
+def pack(mantissa: Array, exponent: Array | float = 0.0) -> Array:
+    """mantissa · 2^exponent as wide numbers."""
+    mantissa, own = np.frexp(mantissa)
+    bits = np.where(mantissa == 0, 0, own + np.asarray(exponent, np.int64))
+    steps = (bits + _BITS // 2 - 1) // _BITS
+    packed = np.empty(mantissa.shape, complex)
+    packed.real, packed.imag = np.ldexp(mantissa, bits - _BITS * steps), steps
+    return packed
+
+
+def unpack(wide: Array, exponent: Array | float = 0.0) -> Array:
+    """wide · 2^exponent as float64."""
+    with np.errstate(over="ignore"):
+        values: Array = np.ldexp(wide.real, np.clip(_BITS * wide.imag + exponent, -4000, 4000).astype(np.int32))
+    return values
+
+
+def binary_exponent(wide: Array) -> Array:
+    """The power of two that a wide number other than 0 lies just under."""
+    exponent: Array = np.frexp(wide.real)[1] + _BITS * wide.imag
+    return exponent
+
+
+@inner_kernel
+def _normal(mantissa: float, steps: float) -> complex:
+    if abs(mantissa) >= _HIGH:
+        return complex(mantissa / _STEP, steps + 1)
+    if abs(mantissa) < _LOW:
+        return complex(mantissa * _STEP, steps - 1) if mantissa != 0 else 0j
+    return complex(mantissa, steps)
+
+
+def _wide_add(a: Any, b: Any) -> Any:
+    if a.imag == b.imag:
+        return _normal(a.real + b.real, a.imag)
+    if a.real == 0 or (b.real != 0 and b.imag > a.imag):
+        a, b = b, a
+    return _normal(a.real + b.real / _STEP, a.imag) if a.imag - b.imag == 1 else a
+
+
+def _operation(plain: Callable[..., Any], wide: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    def operation(a: Any, b: Any) -> Any:
+        raise TypeError("this exists only inside kernels")
+
+    options = {"fastmath": {"contract", "reassoc"}, "forceinline": True, "error_model": "numpy"}
+    overload(operation, strict=False, jit_options=options)(lambda a, b: plain if a == types.float64 else None)
+    overload(operation, strict=False, jit_options={"error_model": "numpy"})(
+        lambda a, b: wide if a == types.complex128 else None
+    )
+    return operation
+
+
+add = _operation(lambda a, b: a + b, _wide_add)
+sub = _operation(lambda a, b: a - b, lambda a, b: add(a, complex(-b.real, b.imag)))
+mul = _operation(lambda a, b: a * b, lambda a, b: _normal(a.real * b.real, a.imag + b.imag))
+div = _operation(lambda a, b: a / b, lambda a, b: _normal(a.real / b.real, a.imag - b.imag))
+
+
+def _zero(_: Any, pointer: Any) -> Any:
+    """zero(pointer) is 0, of the kind that it points to."""
+    return pointer.dtype(pointer), lambda context, *_: context.get_constant_null(pointer.dtype)
+
+
+zero: Callable[[Pointer], Any] = intrinsic(_zero)
+
+
+@sum_kernel
+def total(row: Pointer, n: int) -> Any:
+    result = zero(row)
+    for j in range(n):
+        result = add(result, row[j])
+    return result
+
+
+@sum_kernel
+def dot(a: Pointer, b: Pointer, n: int) -> Any:
+    result = zero(a)
+    for j in range(n):
+        result = add(result, mul(a[j], b[j]))
+    return result
+
+
+# Found by name when a kernel is loaded, so that cached kernels hold no address.
+llvmlite.binding.add_symbol("pgtorch_dgemm", get_cython_function_address("scipy.linalg.cython_blas", "dgemm"))
+
+
+def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: Any) -> Any:
+    """Have BLAS do `multiply_add`, and say whether it could: it knows nothing of wide numbers."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if c.dtype != types.float64:
+            return cgutils.false_bit
+
+        def reference(value: Any) -> Any:
+            return cgutils.alloca_once_value(builder, value)
+
+        def integers(values: Any) -> list[Any]:
+            return [reference(builder.trunc(v, cgutils.int32_t)) for v in cgutils.unpack_tuple(builder, values)]
+
+        (rows, columns, inner), (lda, ldb, ldc) = integers(arguments[1]), integers(arguments[5])
+        no, yes, one = cgutils.int8_t(ord("N")), cgutils.int8_t(ord("T")), context.get_constant(types.float64, 1)
+        # BLAS is column-major, so it is asked for Cᵀ += Bᵀ Aᵀ.
+        modes = [reference(no), reference(builder.select(arguments[0], yes, no))]
+        left, right, result = arguments[2:5]
+        call = [*modes, columns, rows, inner, reference(one), right, ldb, left, lda, reference(one), result, ldc]
+        prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in call])
+        builder.call(cgutils.get_or_insert_function(builder.module, prototype, "pgtorch_dgemm"), call)
+        return cgutils.true_bit
+
+    triple = types.UniTuple(types.int64, 3)
+    return types.boolean(types.boolean, triple, a, b, c, triple), generate
+
+
+_blas: Callable[..., bool] = intrinsic(_gemm)
+
+
+@inner_kernel
+def multiply_add(
+    c: Pointer, a: Pointer, b: Pointer, shape: tuple[int, int, int], strides: tuple[int, int], transposed: bool
+) -> None:
+    """C += A B, or Aᵀ B. `shape` is (rows, columns, inner); `strides` are those of C, and of both A and B."""
+    (rows, columns, inner), (ldc, ld) = shape, strides
+    if rows * columns * inner >= _BLAS_FROM and _blas(transposed, shape, a, b, c, (ld, ld, ldc)):
+        return
+    for k in range(inner):
+        for i in range(rows):
+            factor = a[k * ld + i] if transposed else a[i * ld + k]
+            if factor != 0:
+                target, source = at(c, i * ldc), at(b, k * ld)
+                for j in range(columns):
+                    target[j] = add(target[j], mul(factor, source[j]))

@@ -1,0 +1,227 @@
+"""The chain that a batch of policies makes of an MDP, in terms of values, visits and differences.
+
+Everything here is written once for both systems: the compiled one, and the dense one in plain PyTorch.
+"""
+
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pgtorch.compiled import Array
+from pgtorch.errors import InputError
+from pgtorch.host import gathered, on_host, transformed
+from pgtorch.mdp import TOLERANCE, TabularMDP
+from pgtorch.solver import LONGEST_TIME
+from pgtorch.solver.analysis import analyse
+from pgtorch.solver.dense import MAX_STATES, DenseSystem
+from pgtorch.solver.graph import class_roots, graph_of, reached
+from pgtorch.solver.scaled import Scaled
+from pgtorch.solver.sparse import SparseSystem
+
+
+def check_shape(mdp: TabularMDP, pi: Tensor) -> None:
+    if not isinstance(pi, Tensor) or not pi.is_floating_point():
+        found = pi.dtype if isinstance(pi, Tensor) else type(pi).__name__
+        raise InputError(f"pi must be a floating-point tensor, not {found}. For a policy module, pass `policy()`.")
+    if pi.shape[-2:] != (mdp.n_states, mdp.n_actions):
+        raise InputError(f"pi must have shape [..., {mdp.n_states}, {mdp.n_actions}], not {list(pi.shape)}.")
+
+
+def checked(mdp: TabularMDP, pi: Tensor) -> Tensor:
+    """`pi` as float64 [B, S, A], once its rows are known to be distributions."""
+    check_shape(mdp, pi)
+    batch = pi.double().reshape(-1, mdp.n_states, mdp.n_actions)
+    rows = gathered(batch)
+    sums = rows @ np.ones(mdp.n_actions)
+    if not (rows >= 0).all():
+        *_, state, action = where = np.argwhere(~(rows >= 0))[0]
+        raise InputError(
+            f"pi gives state {state}, action {action} the probability {rows[tuple(where)]:g}. "
+            "It takes probabilities, not logits."
+        )
+    if not (fine := np.abs(sums - 1) <= max(TOLERANCE, 2 * torch.finfo(pi.dtype).eps)).all():
+        raise InputError(f"pi sums to {sums[~fine][0]:g} in state {np.argwhere(~fine)[0][-1]}, not 1.")
+    return batch
+
+
+def entropies(pi: Tensor) -> Tensor:
+    """H(π(·|s)) = −Σ_a π log π for each state, with finite derivatives where π = 0."""
+    return -(pi * torch.where(pi > 0, pi, 1).log()).sum(-1)
+
+
+def add_up(values: Tensor, index: Array, size: int) -> Tensor:
+    """The sums over the last axis of the entries with each `index`."""
+    return Scaled(values).collect(torch.as_tensor(index, device=values.device), size).mantissa
+
+
+class Chain:
+    """What follows from policies `pi` [B, S, A], discounted by `gamma`. Vectors run over the states and the hub.
+
+    With γ = 1, each closed class is tied to the ground so that L has an inverse: at its root in the long run,
+    and at every member for total reward. `roots` chooses them; by default each is the last of its class to go.
+    """
+
+    def __init__(
+        self, mdp: TabularMDP, pi: Tensor, gamma: float | Literal["long run"], entropy: float = 0.0,
+        roots: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        self.long_run = gamma == "long run"
+        self.mdp = mdp = mdp.continuing() if self.long_run else mdp
+        self.gamma, self.entropy = 1.0 if gamma == "long run" else gamma, entropy
+        self.graph = mdp.derived(graph_of)
+        model = mdp.tensors()
+        self.dense = any(map(transformed, (pi, *model))) or (not pi.is_cpu and mdp.n_states <= MAX_STATES)
+        self.given = pi = pi if self.dense else pi.cpu()
+        self.probability, self.reward, self.initial = (tensor.to(pi.device) for tensor in model)
+        self.nodes = torch.arange(self.graph.size, device=pi.device)
+        self.is_state = self.nodes < mdp.n_states
+        self.pair, self.state = (torch.as_tensor(index, device=pi.device) for index in (mdp.pair, mdp.state))
+        hub_leak = 0.0 if mdp.restarts else 1.0
+        self.leak = torch.where(self.is_state, pi.new_full((), 1 - self.gamma), hub_leak).expand(len(pi), -1)
+        if self.gamma < 1:
+            self._build(None, None)
+            return
+        held = self._tie_classes(roots)
+        self._build(held, None)
+        times = self.system.values(torch.ones_like(self.leak)).detach()
+        wide = ~(times < LONGEST_TIME).all(-1)
+        if gathered(wide).any():
+            self._build(held | wide[:, None], wide)
+
+    def _links(self, pi: Tensor, probability: Tensor) -> tuple[Tensor, Tensor]:
+        """Each link's weight as two factors: the policy's choice, and the model's chance."""
+        restarts = (self.initial / self.initial.sum())[self.graph.restarts] * self.mdp.restarts
+        parts = [self.gamma * probability, restarts, self.leak]
+        chance = torch.cat([part.expand(len(pi), -1) for part in parts], -1)
+        return pad(pi.flatten(1)[:, self.pair], (0, chance.shape[1] - len(self.pair)), value=1.0), chance
+
+    def _tie_classes(self, roots: Tensor | None) -> Tensor:
+        """Find and ground the closed classes. Returns the outcomes [B, O] that would change them."""
+        choice, chance = self._links(self.given.detach(), self.probability.detach())
+        present = (choice > 0) & (chance > 0)
+        rank = np.arange(self.graph.size) if self.dense else self.mdp.derived(analyse).rank
+        self.root = on_host(lambda links: (class_roots(self.graph, links, rank),), present)[0] if roots is None else roots
+        self.closed = self.root < self.graph.size
+        self.leak = self.leak + (self.root == self.nodes if self.long_run else self.closed)
+        self.present = present
+        head = torch.as_tensor(self.graph.head[: len(self.pair)], device=present.device)
+        held = self.closed[:, self.state] & (self.root[:, head] != self.root[:, self.state])
+        if self.long_run:
+            return held
+        pays = present[:, : len(head)] & (self.reward != 0)
+        if self.entropy:
+            pays = pays | (entropies(self.given.detach()) > 0)[:, self.state]
+        self.paying = self.closed & (add_up(pays.double(), self.mdp.state, self.graph.size) > 0)
+        self.undefined = self._reached(self.paying, backwards=True)
+        return held | self.undefined[:, head]
+
+    def _reached(self, sources: Tensor, backwards: bool = False) -> Tensor:
+        return on_host(lambda *flags: (reached(self.graph, *flags, backwards),), self.present, sources)[0]  # type: ignore[call-arg,misc]
+
+    def _build(self, held: Tensor | None, wide: Tensor | None) -> None:
+        """Normalise and eliminate. A probability of 0 that is `held` there gets no derivative."""
+        mdp, pi, probability = self.mdp, self.given, self.probability
+        pairs = mdp.n_states * mdp.n_actions
+        if held is not None:
+            changes = add_up((held & (probability > 0)).double(), mdp.pair, pairs).view(-1, *pi.shape[1:]) > 0
+            pi = torch.where(changes & (pi == 0), 0, pi)
+            probability = torch.where(held & (probability == 0), 0, probability) if mdp.live else probability
+        self.pi = pi / pi.sum(-1, True)
+        self.chance = probability / add_up(probability, mdp.pair, pairs)[..., self.pair]
+        links = self._links(self.pi, self.chance)
+        self.system = DenseSystem(self.graph, *links, wide) if self.dense else SparseSystem(mdp, *links, wide)
+
+    def expected(self, by_outcome: Tensor) -> Tensor:
+        """The mean over each state and action's outcomes, [B, S, A]."""
+        shape = self.pi.shape[1:]
+        return add_up(self.chance * by_outcome, self.mdp.pair, shape.numel()).unflatten(-1, shape)
+
+    def rewards(self, less: Tensor | float = 0.0) -> Tensor:
+        """r_π + τH − `less`. That is taken from each outcome, so a state that nearly always pays it stays accurate."""
+        rewards = (self.pi * self.expected(self.reward - less)).sum(-1)
+        rewards = pad(rewards + self.entropy * entropies(self.pi) if self.entropy else rewards, (0, 1))
+        return torch.where(self.closed, 0, rewards) if self.gamma == 1 and not self.long_run else rewards
+
+    # Discounted and total reward
+
+    def values(self, needed: Tensor | None = None) -> Tensor:
+        """v_π. With γ = 1 it must be defined wherever `needed` [B, S] is true: by default, everywhere."""
+        if self.gamma == 1:
+            sources = self.is_state.expand(len(self.pi), -1) if needed is None else pad(needed, (0, 1))
+            if gathered(sources & self.undefined).any():
+                self._refuse(self._reached(sources) & self.paying, "keeps paying, so the total reward is undefined")
+        return self.system.values(self.rewards())
+
+    def occupancy(self, weights: Tensor) -> Tensor:
+        """Σ_t γᵗ Pr(S_t = s) from `weights` [B, S]."""
+        sources = pad(weights, (0, 1))
+        if self.gamma == 1:
+            self._refuse(self._reached(sources > 0) & self.closed, "so its visits are infinite")
+        return self.system.visits(sources).plain()
+
+    def _refuse(self, states: Tensor, consequence: str) -> None:
+        if len(found := np.argwhere(gathered(states))):
+            raise InputError(
+                f"with gamma = 1 the policy can reach state {found[0][-1]}, from which it never terminates"
+                f"{',' if consequence.startswith('so') else ' and'} {consequence}. "
+                "Use gamma < 1, or the average reward."
+            )
+
+    # The long run
+
+    @cached_property
+    def _within_class(self) -> Tensor:
+        """Each closed class's own stationary distribution: the visits between two visits to its root."""
+        visits = self.system.visits((self.root == self.nodes).double())
+        visits = (visits * Scaled.of((self.closed & self.is_state).double(), visits.exponent is not None)).normal()
+        totals = visits.collect(self.root, self.graph.size + 1)
+        return (visits / totals.map(lambda sums: torch.where(self.closed, sums.gather(-1, self.root), 1))).plain()
+
+    def _class_mean(self, values: Tensor) -> Tensor:
+        """The stationary mean of `values` in each node's class; 0 at transient nodes."""
+        weighted = torch.where(self.closed, values, 0) * self._within_class
+        return Scaled(weighted).collect(self.root, self.graph.size + 1).mantissa.gather(-1, self.root)
+
+    def _at_roots(self, values: Tensor) -> Tensor:
+        return torch.where(self.root == self.nodes, values, 0)
+
+    def distribution(self) -> Tensor:
+        """d_π: each class's stationary distribution, times the chance of ending in it."""
+        several = (self.root == self.nodes).sum(-1, True) > 1
+        if not gathered(several).any():
+            return self._within_class
+        start = pad(self.initial / self.initial.sum(), (0, 1)).expand(len(self.pi), -1)
+        # All that enters a class drains through its root's link to the ground, whose weight is 1.
+        ends = self.system.visits(start).map(lambda visits: pad(visits, (0, 1)).gather(-1, self.root)).plain()
+        return torch.where(several, ends, 1) * self._within_class
+
+    def anchored(self) -> "Chain":
+        """The same chain, rooted at each class's most frequent state. Biases measured from there are accurate."""
+        share = self._within_class.detach()
+        slots = share.new_zeros(len(share), self.graph.size + 1)
+        most = slots.scatter_reduce(-1, self.root, share, "amax").gather(-1, self.root)
+        roots = slots.long().scatter_reduce(-1, self.root, self.nodes * (share == most), "amax").gather(-1, self.root)
+        return Chain(self.mdp, self.given, "long run", self.entropy, torch.where(self.closed, roots, self.root))
+
+    def gain_and_bias_sources(self) -> tuple[Tensor, Tensor]:
+        """The rewards whose values are the gain g (less a constant) and the bias h = r_π − g + P_π h."""
+        usual = self.rewards().detach().gather(-1, self._within_class.detach().argmax(-1, True))
+        rewards = self.rewards(usual)
+        class_gain = self._class_mean(rewards)
+        gain = torch.where(self.closed, class_gain, self.system.values(self._at_roots(class_gain)))
+        surplus = torch.where(self.is_state, rewards - gain, 0)  # the hub takes no time
+        offset = self._class_mean(self.system.values(surplus).clamp(-1e300, 1e300))
+        return self._at_roots(class_gain), surplus - self._at_roots(offset)
+
+    def steps(self, rewards: Tensor) -> Tensor:
+        """γ x(next state) − x(state) for each outcome [B, O], where x is the value of `rewards`. Compiled only."""
+        assert isinstance(self.system, SparseSystem)
+        differences = self.system.differences(rewards)
+        steps = differences[:, : len(self.pair)]
+        if self.gamma == 1:
+            return steps.clamp(-1e300, 1e300)
+        return self.gamma * steps + (1 - self.gamma) * differences[:, -self.graph.size :][:, self.state]

@@ -1,0 +1,58 @@
+"""State reduction in plain PyTorch, for CUDA tensors and `torch.func`. Autograd differentiates it as it stands."""
+
+import torch
+from torch import Tensor
+
+from pgtorch.errors import InputError
+from pgtorch.host import gathered
+from pgtorch.solver.graph import Graph
+from pgtorch.solver.scaled import Scaled
+
+MAX_STATES = 2000
+_MAX_WIDE_STATES = 1000  # with a separate exponent, autograd keeps 5 S³ bytes
+
+
+class DenseSystem:
+    """The matrix L of links with weights `choice * chance` [B, links], eliminated in the order of the nodes."""
+
+    def __init__(self, graph: Graph, choice: Tensor, chance: Tensor, wide: Tensor | None) -> None:
+        self.wide = wide is not None and bool(gathered(wide).any())
+        n, limit = graph.size, _MAX_WIDE_STATES if self.wide else MAX_STATES
+        if n - 1 > limit:
+            raise InputError(
+                f"this chain has {n - 1:,} states, and the dense solver takes up to {limit:,}"
+                f"{' where visits leave the range of float64' if self.wide else ''}. Use CPU tensors with "
+                "`backward` or `torch.autograd.grad`, and a batch in place of `vmap`."
+            )
+        weights = Scaled.of(choice, self.wide) * Scaled.of(chance, self.wide)
+        places = torch.as_tensor(graph.tail * (n + 1) + graph.head, device=choice.device)
+        links = weights.collect(places, n * (n + 1)).map(lambda flat: flat.unflatten(-1, (n, n + 1)))
+        self.steps = []
+        for _ in range(n):  # eliminate the first node; the last column is the ground
+            row, column = links[:, 0, 1:].map(torch.clone).normal(), links[:, 1:, 0].map(torch.clone).normal()
+            pivot = row.sum()
+            row = row / pivot
+            links = links[:, 1:, 1:] + column[:, :, None] * row[:, None, :]
+            self.steps.append((pivot, row[:, :-1], column))
+
+    def values(self, rewards: Tensor) -> Tensor:
+        if not self.wide:
+            return self._substitute(Scaled(rewards), transposed=False).plain()
+        # A reward of 0 has no exponent to carry its derivative, so multiply by L⁻¹ outside the scaled arithmetic.
+        identity = torch.eye(rewards.shape[-1], dtype=rewards.dtype, device=rewards.device)
+        inverse = self.visits(identity[:, None].expand(-1, len(rewards), -1)).plain()
+        inverse = torch.where(rewards == 0, inverse.clamp(max=1e300), inverse)
+        return (inverse * rewards).sum(-1).T
+
+    def visits(self, sources: Tensor) -> Scaled:
+        return self._substitute(Scaled.of(sources, self.wide), transposed=True)
+
+    def _substitute(self, vector: Scaled, transposed: bool) -> Scaled:
+        firsts = []
+        for pivot, row, column in self.steps:
+            firsts.append(vector[..., :1].normal() if transposed else vector[..., :1].normal() / pivot)
+            vector = vector[..., 1:] + (row if transposed else column) * firsts[-1]
+        for first, (pivot, row, column) in zip(reversed(firsts), reversed(self.steps), strict=True):
+            first = first.join((column if transposed else row) * vector).sum()
+            vector = (first / pivot if transposed else first).join(vector)
+        return vector

@@ -1,0 +1,170 @@
+"""Multifrontal state reduction, and the sweeps over its factor.
+
+Eliminating node i leaves its *pivot* p_i, the sum of its links to later nodes and the ground; its *row* q_ij,
+those links over p_i; and its *column* w_ji, the links to it from later nodes. Each w_jk then gains w_ji q_ik.
+Self-links are never read, so nothing is subtracted. A front keeps rows and columns as two panels of
+pivots × size, with p_i on the diagonal of the rows. Vectors have one entry more than the nodes, for the ground.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pgtorch.compiled import Array, Pointer, at, inner_kernel, lean_kernel
+from pgtorch.solver.analysis import Tree
+from pgtorch.solver.arithmetic import add, div, dot, mul, multiply_add, sub, total, zero
+
+_BLOCK = 16  # rows of differences that share one matrix product
+
+
+@lean_kernel
+def eliminate(tree: Tree, factor: Array, scratch: Array) -> None:
+    """Turn the links' weights, added up in their slots, into the factor. `scratch` is zero before and after."""
+    for f in range(len(tree.fronts) - 1):
+        front = tree.fronts[f]
+        k, m = front.pivots, front.size
+        rows, columns = at(factor, front.panel), at(factor, tree.half + front.panel)
+        _eliminate_pivots(rows, columns, k, m)
+        rest = at(scratch, front.block)
+        multiply_add(rest, at(columns, k), at(rows, k), (m - k - 1, m - k, k), (m - k, m), True)
+        parent = tree.fronts[front.parent]
+        panels = at(factor, parent.panel), at(factor, tree.half + parent.panel), at(scratch, parent.block)
+        _hand_up(rest, m - k, at(tree.above, front.nodes + k), panels, parent.pivots, parent.size)
+
+
+@inner_kernel
+def _eliminate_pivots(rows: Pointer, columns: Pointer, k: int, m: int) -> None:
+    for i in range(k):
+        row, done = at(rows, i * m), i + 1
+        pivot = row[i] = total(at(row, done), m - done)
+        for j in range(done, m):
+            row[j] = div(row[j], pivot)
+        # Bring the next 2^b pivots up to date with the last 2^b, for the largest 2^b that divides `done`.
+        # That is recursive halving without recursion, and leaves most of the work to large products.
+        span = done & -done
+        if done < k:
+            shape, ahead, behind = (min(span, k - done), m - done, span), done * m + done, (done - span) * m + done
+            multiply_add(at(rows, ahead), at(columns, behind), at(rows, behind), shape, (m, m), True)
+            multiply_add(at(columns, ahead), at(rows, behind), at(columns, behind), shape, (m, m), True)
+
+
+@inner_kernel
+def _hand_up(rest: Pointer, r: int, above: Pointer, parent: tuple[Pointer, Pointer, Pointer], k: int, m: int) -> None:
+    """Move the links among the rest into the parent: its panels where they touch its pivots, else its own rest."""
+    rows, columns, parent_rest = parent
+    split = 0
+    while above[split] < k:
+        row, column = at(rows, above[split] * m), at(columns, above[split] * m)
+        for b in range(split + 1, r):
+            row[above[b]] = add(row[above[b]], rest[split * r + b])
+            column[above[b]] = add(column[above[b]], rest[b * r + split])
+        split += 1
+    for a in range(split, r - 1):
+        row = at(parent_rest, (above[a] - k) * (m - k) - k)
+        for b in range(split, r):
+            row[above[b]] = add(row[above[b]], rest[a * r + b])
+    for entry in range((r - 1) * r):
+        rest[entry] = zero(rest)
+
+
+@lean_kernel
+def forward(tree: Tree, factor: Array, vector: Array, transposed: bool) -> None:
+    """Carry b (or c, if transposed) to later nodes. For values this leaves b_i / p_i: the reward until one."""
+    for f in range(len(tree.fronts) - 1):
+        front = tree.fronts[f]
+        nodes, m = at(tree.nodes, front.nodes), front.size
+        for i in range(front.pivots):
+            row = at(factor, front.panel + i * m)
+            if not transposed:
+                vector[nodes[i]] = div(vector[nodes[i]], row[i])
+            links, carried = at(row, 0 if transposed else tree.half), vector[nodes[i]]
+            for j in range(i + 1, m - 1):
+                vector[nodes[j]] = add(vector[nodes[j]], mul(links[j], carried))
+
+
+@lean_kernel
+def backward(tree: Tree, factor: Array, vector: Array, transposed: bool) -> None:
+    """After `forward`, finish the values (or the visits, if transposed), last node first."""
+    for f in range(len(tree.fronts) - 2, -1, -1):
+        front = tree.fronts[f]
+        nodes, m = at(tree.nodes, front.nodes), front.size
+        for i in range(front.pivots - 1, -1, -1):
+            row = at(factor, front.panel + i * m)
+            links, result = at(row, tree.half if transposed else 0), vector[nodes[i]]
+            for j in range(m - 2, i, -1):
+                result = add(result, mul(links[j], vector[nodes[j]]))
+            vector[nodes[i]] = div(result, row[i]) if transposed else result
+
+
+@lean_kernel
+def differences(tree: Tree, factor: Array, carried: Array, result: Array, scratch: Array) -> None:
+    """After `forward`, find E_ij = x_j − x_i on the factor's pattern, without ever forming x.
+
+    As x_i = b_i + Σ_l q_il x_l and Σ_l q_il = 1, E_ij = Σ_l q_il E_lj − b_i. `result` is shaped like the rows.
+    """
+    scratch[tree.fronts[-1].square] = 0
+    for f in range(len(tree.fronts) - 2, -1, -1):
+        front, parent = tree.fronts[f], tree.fronts[tree.fronts[f].parent]
+        k, m, nodes, above = front.pivots, front.size, at(tree.nodes, front.nodes), at(tree.above, front.nodes)
+        q, e = at(factor, front.panel), at(scratch, front.square)
+        for a in range(k, m):
+            source = at(scratch, parent.square + above[a] * parent.size)
+            for b in range(k, m):
+                e[a * m + b] = source[above[b]]
+        for i in range(k):
+            start = sub(zero(e), carried[nodes[i]])
+            for j in range(i, m):
+                e[i * m + j] = start
+        for high in range(k, 0, -_BLOCK):
+            _difference_rows(q, e, max(high - _BLOCK, 0), high, m)
+        rows = at(result, front.panel)
+        for entry in range(k * m):
+            rows[entry] = e[entry]
+
+
+@inner_kernel
+def _difference_rows(q: Pointer, e: Pointer, low: int, high: int, m: int) -> None:
+    """Finish rows `low` to `high` of E and their mirror images, given all later ones."""
+    corner, later = low * m + high, m - high
+    multiply_add(at(e, corner), at(q, corner), at(e, high * m + high), (high - low, later, later), (m, m), False)
+    for i in range(high - 1, low - 1, -1):
+        row, shares = at(e, i * m), at(q, i * m + i + 1)
+        multiply_add(at(row, high), shares, at(e, (i + 1) * m + high), (1, later, high - i - 1), (m, m), False)
+        for j in range(i + 1, high):
+            row[j] = sub(row[j], dot(shares, at(e, j * m + i + 1), m - i - 1))
+        for j in range(i + 1, m):
+            e[j * m + i] = sub(zero(e), row[j])
+        row[i] = zero(e)
+
+
+@inner_kernel
+def link_difference(tree: Tree, rows: Array, link: int) -> Any:
+    """x_head − x_tail, from the result of `differences`."""
+    slot, start = np.int64(tree.slots[link]), at(rows, 0)
+    return start[slot] if slot < tree.half else sub(zero(start), start[slot - tree.half])
+
+
+@lean_kernel
+def absorb_flows(tree: Tree, factor: Array, flows: Array, vector: Array, scratch: Array) -> None:
+    """The transpose of `differences`: add to `vector` what flows along the links bring to each node.
+
+    `flows` is shaped like the factor. Flow that returns to where it began lands on a diagonal and is dropped,
+    rather than added and subtracted. `scratch` is zero before.
+    """
+    for f in range(len(tree.fronts) - 1):
+        front, parent = tree.fronts[f], tree.fronts[tree.fronts[f].parent]
+        k, m, nodes, above = front.pivots, front.size, at(tree.nodes, front.nodes), at(tree.above, front.nodes)
+        g = at(scratch, front.square)
+        for i in range(k):
+            net, after = at(flows, front.panel + i * m), i + 1
+            for j in range(after, m):
+                net[j] = sub(add(net[j], g[i * m + j]), add(net[tree.half + j], g[j * m + i]))
+            vector[nodes[i]] = sub(vector[nodes[i]], total(at(net, after), m - after))
+            shares, shape = at(factor, front.panel + i * m + after), (m - after, m - after, 1)
+            multiply_add(at(g, after * m + after), shares, at(net, after), shape, (m, m), True)
+        for a in range(k, m):
+            target = at(scratch, parent.square + above[a] * parent.size)
+            for b in range(k, m):
+                target[above[b]] = add(target[above[b]], g[a * m + b])
+        for entry in range(m * m):
+            g[entry] = zero(g)
