@@ -34,6 +34,7 @@ _EXPORTS = {
     "envs.tabular": ["TabularEnv"],
     "agents.loop": ["ascend"],
     "agents.sampled": ["Reinforce"],
+    "agents.stepped": ["EnvReinforce"],
     "agents.natural": ["NaturalGradient"],
     "records.pictures": ["plot_policy"],
     "records.saved": ["load_run"],

@@ -65,3 +65,13 @@ def gathered(tensor: Tensor) -> Array:
 def batched(cotangent: Tensor) -> bool:
     """Whether a backward pass runs under `vmap` or `is_grads_batched`, so that this tensor has no plain values."""
     return torch._C._functorch.is_legacy_batchedtensor(cotangent) or torch._C._functorch.is_batchedtensor(cotangent)
+
+
+def scaled_by(cotangent: Tensor, gradient: Array) -> Tensor:
+    """cotangent [...] times gradient [..., S, A], by NumPy where it can.
+
+    A large product in PyTorch leaves OpenMP's threads spinning, on the cores that the next solve needs.
+    """
+    if batched(cotangent) or not cotangent.is_cpu:
+        return cotangent[..., None, None] * torch.from_numpy(gradient).to(cotangent)
+    return torch.from_numpy(cotangent.numpy(force=True)[..., None, None] * gradient)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pgtorch.compiled import Array, spread
 from pgtorch.errors import InputError, check_count
-from pgtorch.estimators.walks import LANES, Walk, accumulate, record_episodes
+from pgtorch.estimators.walks import LANES, Walk, fill_urns, record_episodes
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.chain import checked
 from pgtorch.values import Weights, fixed_weights, is_stationary, stationary_distribution
@@ -20,7 +20,7 @@ Generators: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
 
 MAX_HORIZON = 10_000_000
 _MAX_RECORDED_STEPS = 200_000_000
-STEP_WORK = 8  # nanoseconds
+STEP_WORK = 5  # nanoseconds
 
 
 @dataclass(frozen=True)
@@ -48,27 +48,22 @@ def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
     return mdp.table.starts[:: mdp.n_actions].copy(), np.where(mdp.terminated, -1, mdp.next_state)
 
 
-def _cumulative(distribution: Array) -> Array:
-    sums = np.cumsum(distribution)
-    return np.divide(sums, sums[-1])
-
-
 def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, generator: Generators) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from the distributions `start` [1 or B, S]."""
-    table, (first, following) = mdp.table, mdp.derived(_layout)
-    starts = [_cumulative(row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
-    restart = _cumulative(table.initial) if mdp.restarts else np.zeros(0)
+    table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
+    starts = [fill_urns(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
     walks = []
     for member, seed in enumerate(draw_seeds(generator, len(pi))):
-        cumulative = np.empty(len(following))
-        accumulate(table, np.ascontiguousarray(pi[member]), cumulative)
-        walks.append(Walk(first, cumulative, following, starts[member % len(starts)], restart, seed))
+        outcomes = fill_urns(first, pi[member].ravel()[mdp.pair] * table.probability)
+        own = starts[member % len(starts)]
+        restart = fill_urns(states, table.initial) if mdp.restarts else own
+        walks.append(Walk(outcomes, following, own, restart, mdp.restarts, seed))
     return walks
 
 
 def lane_space(horizon: int) -> tuple[Array, Array]:
-    """The `trail` and `cursor` that one thread needs."""
-    return np.empty((horizon, LANES), np.uint32), np.empty((3, LANES), np.int64)
+    """The `trail` and `cursor` that one thread needs, padded so that no other thread's share a cache line."""
+    return np.empty((horizon, LANES), np.uint32), np.empty((7, LANES), np.int64)[2:5]
 
 
 def sample(

@@ -1,25 +1,39 @@
 """The compiled sampler. Each episode has a random stream of its own, so threads cannot change a result."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from pgtorch.compiled import Array, Pointer, at, inner_kernel, lean_kernel
-from pgtorch.mdp import Table
 
 #: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
 LANES = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Walk(NamedTuple):
-    """A policy and a world, ready to be sampled. Cumulative probabilities end at exactly 1."""
+class Urns(NamedTuple):
+    """Walker's alias tables. Urn k has the slots first[k]:first[k + 1], all equally likely.
 
-    first: Array  # the outcomes of state s are first[s]:first[s + 1]
-    cumulative: Array  # of π(a|s) p(outcome | s, a), within each state
+    Slot i gives entries[i, 0], which is i itself, with chance keep[i], and otherwise entries[i, 1].
+    """
+
+    first: Array
+    keep: Array
+    entries: Array
+
+
+class Walk(NamedTuple):
+    """A policy and a world, ready to be sampled."""
+
+    outcomes: Urns  # one for each state, by π(a|s) p(outcome | s, a)
     following: Array  # each outcome's next state, or −1 if it terminates
-    start: Array  # cumulative, over states
-    restart: Array  # the same; empty unless episodes restart
+    start: Urns  # one, over the states
+    restart: Urns  # the same, for the start distribution
+    restarts: bool
     seed: int
 
 
@@ -34,17 +48,38 @@ class Credit(NamedTuple):
     center: float
 
 
+def fill_urns(first: Array, weights: Array) -> Urns:
+    """Urns that give each of their entries in proportion to its weight, and never one of weight 0."""
+    urns = Urns(first, weights.copy(), np.empty((len(weights), 2), np.uint32))
+    _level(urns)
+    return urns
+
+
 @lean_kernel
-def accumulate(table: Table, pi: Array, cumulative: Array) -> None:
-    n_states, n_actions = pi.shape
-    for s in range(n_states):
-        total = 0.0
-        for a in range(n_actions):
-            for o in range(table.starts[s * n_actions + a], table.starts[s * n_actions + a + 1]):
-                total += pi[s, a] * table.probability[o]
-                cumulative[o] = total
-        for o in range(table.starts[s * n_actions], table.starts[(s + 1) * n_actions]):
-            cumulative[o] /= total
+def _level(urns: Urns) -> None:
+    """Top each light slot up from a heavy one, which may then become light itself."""
+    keep, entries = urns.keep, urns.entries
+    for k in range(len(urns.first) - 1):
+        low, high = urns.first[k], urns.first[k + 1]
+        total, heaviest = 0.0, low
+        for i in range(low, high):
+            total, heaviest = total + keep[i], i if keep[i] > keep[heaviest] else heaviest
+        for i in range(low, high):
+            keep[i] *= (high - low) / total
+            entries[i, 0], entries[i, 1] = i, heaviest  # which takes what rounding leaves over
+        heavy = low
+        for i in range(low, high):
+            light = i
+            while keep[light] < 1:
+                while heavy < high and keep[heavy] < 1:
+                    heavy += 1
+                if heavy == high:
+                    break
+                entries[light, 1] = heavy
+                keep[heavy] -= 1 - keep[light]
+                if heavy > i:  # the outer loop has yet to come to it
+                    break
+                light = heavy
 
 
 @inner_kernel
@@ -56,19 +91,34 @@ def _mix(z: np.uint64) -> np.uint64:
 
 
 @inner_kernel
-def _uniform(streams: Pointer, lane: int) -> float:
+def _draw(streams: Pointer, lane: int) -> np.uint64:
     streams[lane] = position = np.uint64(streams[lane]) + _GOLDEN
-    return float(np.int64(_mix(position) >> np.uint64(11))) * 2.0**-53
+    return _mix(position)
+
+
+def _wide_product(_: Any, draw: Any, count: Any) -> Any:
+    """(draw / 2⁶⁴) · count: its whole part, and its fraction in units of 2⁻⁶⁴."""
+    halves = types.Tuple((types.int64, types.uint64))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        product = builder.mul(*(builder.zext(argument, ir.IntType(128)) for argument in arguments))
+        parts = builder.lshr(product, product.type(64)), product
+        return context.make_tuple(builder, halves, [builder.trunc(part, ir.IntType(64)) for part in parts])
+
+    return halves(types.uint64, types.int64), generate
+
+
+_scale: Callable[[np.uint64, int], tuple[int, np.uint64]] = intrinsic(_wide_product)
 
 
 @inner_kernel
-def pick(cumulative: Pointer, low: int, count: int, u: float) -> int:
-    """The first of `count` entries above u, for 0 ≤ u < 1. So an entry of probability 0 is never picked."""
-    while count > 1:
-        half = count >> 1
-        low += half & -np.int64(cumulative[low + half - 1] <= u)  # type: ignore[assignment]
-        count -= half
-    return low
+def pick(urns: Urns, k: int, draw: np.uint64) -> int:
+    """The entry of urn k for 64 random bits. It has no branch, as none could be predicted."""
+    first = at(urns.first, k)
+    slot, fraction = _scale(draw, first[1] - first[0])
+    slot += first[0]
+    entry: int = at(urns.entries, 2 * slot)[int(np.int64(fraction >> np.uint64(11)) * 2.0**-53 >= at(urns.keep, slot)[0])]
+    return entry
 
 
 @lean_kernel
@@ -78,21 +128,21 @@ def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> N
     `cursor` [3, LANES] ends with each lane's random stream, its state (−1 if it terminated) and its length.
     """
     streams, states, lengths = at(cursor, 0), at(cursor, LANES), at(cursor, 2 * LANES)
-    first, cumulative, following = at(walk.first, 0), at(walk.cumulative, 0), at(walk.following, 0)
+    following = at(walk.following, 0)
     for lane in range(LANES):
         streams[lane] = _mix(np.uint64(walk.seed) + np.uint64(episode + lane) * _GOLDEN)
-        states[lane] = pick(at(walk.start, 0), 0, len(walk.start), _uniform(streams, lane)) if lane < lanes else -1
+        states[lane] = pick(walk.start, 0, _draw(streams, lane)) if lane < lanes else -1
         lengths[lane] = len(trail) if lane < lanes else 0
     for t in range(len(trail)):
         outcomes = at(trail, t * LANES)
         for lane in range(LANES):
             s = states[lane]
             if s >= 0:
-                outcomes[lane] = o = pick(cumulative, first[s], first[s + 1] - first[s], _uniform(streams, lane))
+                outcomes[lane] = o = pick(walk.outcomes, s, _draw(streams, lane))
                 states[lane] = following[o]
                 if following[o] < 0:
-                    if len(walk.restart):
-                        states[lane] = pick(at(walk.restart, 0), 0, len(walk.restart), _uniform(streams, lane))
+                    if walk.restarts:
+                        states[lane] = pick(walk.restart, 0, _draw(streams, lane))
                     else:
                         lengths[lane], lanes = t + 1, lanes - 1
         if lanes == 0:

@@ -170,7 +170,7 @@ def _counts(starts: Array, neighbours: Array, order: Array, parent: Array) -> Ar
 def _cost(pivots: int, rest: int) -> float:
     """Roughly the nanoseconds of a front: its upkeep, handing up the rest, its panels, and its products."""
     size = pivots + rest
-    return 40 + 1.0 * rest * rest + 4.0 * pivots * size + 0.05 * pivots * (size * rest + pivots * pivots / 3)
+    return 20 + 1.0 * rest * rest + 8.0 * pivots * size + 0.05 * pivots * (size * rest + pivots * pivots / 3)
 
 
 @kernel

@@ -18,7 +18,7 @@ from pgtorch.compiled import Array, Pointer, at, inner_kernel, sum_kernel
 
 _BITS = 512
 _STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)
-_BLAS_FROM = 400  # multiplications in a matrix product
+_BLAS_FROM = 200  # multiplications in a matrix product
 
 
 def pack(mantissa: Array, exponent: Array | float = 0.0) -> Array:

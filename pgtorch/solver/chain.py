@@ -4,7 +4,7 @@ Everything here is written once for both systems: the compiled one, and the dens
 """
 
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -23,7 +23,12 @@ from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.sparse import SparseSystem
 
 
-def check_shape(mdp: TabularMDP, pi: Tensor) -> None:
+class Sized(Protocol):
+    n_states: int
+    n_actions: int
+
+
+def check_shape(mdp: Sized, pi: Tensor) -> None:
     if not isinstance(pi, Tensor) or not pi.is_floating_point():
         found = pi.dtype if isinstance(pi, Tensor) else type(pi).__name__
         raise InputError(f"pi must be a floating-point tensor, not {found}. For a policy module, pass `policy()`.")
@@ -31,7 +36,7 @@ def check_shape(mdp: TabularMDP, pi: Tensor) -> None:
         raise InputError(f"pi must have shape [..., {mdp.n_states}, {mdp.n_actions}], not {list(pi.shape)}.")
 
 
-def checked(mdp: TabularMDP, pi: Tensor) -> Tensor:
+def checked(mdp: Sized, pi: Tensor) -> Tensor:
     """`pi` as float64 [B, S, A], once its rows are known to be distributions."""
     check_shape(mdp, pi)
     batch = pi.double().reshape(-1, mdp.n_states, mdp.n_actions)

@@ -4,6 +4,7 @@ It declines a policy that is invalid or, in the long run, has zeros or leaves fl
 those, and all higher derivatives.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array, inner_kernel, lean_kernel, spread
+from pgtorch.compiled import Array, at, inner_kernel, lean_kernel, spread
+from pgtorch.host import scaled_by
 from pgtorch.mdp import TOLERANCE, Table, TabularMDP
 from pgtorch.solver import LONGEST_TIME
 from pgtorch.solver.analysis import Tree, analyse
 from pgtorch.solver.chain import checked
 from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
-from pgtorch.solver.graph import class_roots, graph_of, reached
+from pgtorch.solver.graph import Graph, class_roots, graph_of, reached
 
 #: Values reach 1 / (1 − γ) times the rewards, so up to here subtracting them loses three digits at most.
 _SUBTRACT_UP_TO = 0.999
@@ -54,61 +56,59 @@ def _long_run_roots(mdp: TabularMDP) -> tuple[Array, int]:
 
 
 @inner_kernel
-def _assemble(tree: Tree, table: Table, task: _Task, pi: Array, factor: Array, rewards: Array) -> bool:
+def _assemble(tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, factor: Array, rewards: Array) -> bool:
     """Add the states' links to the factor and find r_π + τH. Returns whether this path can take `pi`."""
-    n_states, n_actions = pi.shape
-    leaks = len(tree.slots) - n_states - 1
+    (n_states, n_actions), pair, slots = pi.shape, at(pairs, 0), at(tree.slots, 0)
+    leaks, starts = at(slots, len(tree.slots) - n_states - 1), at(table.starts, 0)
+    probability, paid, links = at(table.probability, 0), at(table.reward, 0), at(factor, 0)
     for s in range(n_states):
-        total = reward = 0.0
+        row, total, least = at(pi, s * n_actions), 0.0, 1.0
         for a in range(n_actions):
-            if not (pi[s, a] > 0 or (pi[s, a] == 0 and task.gamma < 1)):
-                return False
-            total += pi[s, a]
-        if abs(total - 1) > TOLERANCE:
+            total, least = total + row[a], min(least, row[a])
+        if not abs(total - 1) <= TOLERANCE or least < 0 or (least == 0 and task.gamma == 1):
             return False
-        for a in range(n_actions):
-            share = pi[s, a] / total
-            for o in range(np.uint64(table.starts[s * n_actions + a]), np.uint64(table.starts[s * n_actions + a + 1])):
-                weight = share * table.probability[o]
-                factor[tree.slots[o]] += task.gamma * weight
-                reward += weight * table.reward[o]
-            if task.entropy != 0 and share > 0:
-                reward -= task.entropy * share * np.log(share)
-        factor[tree.slots[leaks + s]] += 1 - task.gamma
+        scale, reward = 1 / total, 0.0
+        for o in range(starts[s * n_actions], starts[(s + 1) * n_actions]):
+            weight = scale * row[pair[o] - s * n_actions] * probability[o]
+            links[slots[o]] += task.gamma * weight
+            reward += weight * paid[o]
+        for a in range(n_actions if task.entropy != 0 else 0):
+            reward -= task.entropy * scale * row[a] * np.log(scale * row[a]) if row[a] > 0 else 0.0
+        links[leaks[s]] += 1 - task.gamma
         rewards[s] = reward
     return True
 
 
 @inner_kernel
-def _gradient(
-    tree: Tree, table: Table, task: _Task, pi: Array, visits: Array, values: Array, rows: Array, result: Array
-) -> None:
-    """∂J/∂π(a|s) = visits(s) · advantage(s, a). With `rows` of differences, it never subtracts two values."""
+def _action_values(tree: Tree, graph: Graph, table: Table, pairs: Array, gamma: float, values: Array, rows: Array, result: Array) -> None:
+    """q, up to a constant in each state. Near γ = 1 it uses `rows` of differences and never subtracts two values."""
+    q, pair, head, x = at(result, 0), at(pairs, 0), at(graph.head, 0), at(values, 0)
+    for entry in range(result.size):
+        q[entry] = 0
+    for o in range(len(pairs)):
+        step = link_difference(tree, rows, o) if gamma > _SUBTRACT_UP_TO else x[head[o]]
+        q[pair[o]] += table.probability[o] * (table.reward[o] + gamma * step)
+
+
+@inner_kernel
+def _to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None:
+    """Turn q into ∂J/∂π(a|s) = visits(s) · advantage(s, a)."""
     n_states, n_actions = pi.shape
     for s in range(n_states):
-        total, likeliest = 0.0, 0
+        row, q, total = at(pi, s * n_actions), at(result, s * n_actions), 0.0
         for a in range(n_actions):
-            total += pi[s, a]
-            likeliest = a if pi[s, a] > pi[s, likeliest] else likeliest
-        for a in range(n_actions):
-            q = 0.0
-            for o in range(np.uint64(table.starts[s * n_actions + a]), np.uint64(table.starts[s * n_actions + a + 1])):
-                if task.gamma > _SUBTRACT_UP_TO:
-                    step = link_difference(tree, rows, o)
-                else:
-                    step = values[n_states if table.terminated[o] else table.next_state[o]]
-                q += table.probability[o] * (table.reward[o] + task.gamma * step)
-            if task.entropy != 0 and pi[s, a] > 0:
-                q -= task.entropy * (np.log(pi[s, a] / total) + 1)
-            result[s, a] = q
-        # Measured from the likeliest action, its own tiny advantage is not lost to rounding.
-        reference, mean = result[s, likeliest], 0.0
-        for a in range(n_actions):
-            result[s, a] -= reference
-            mean += pi[s, a] * result[s, a]
-        mean, scale = mean / total, visits[s] / total
-        for a in range(n_actions):
-            result[s, a] = scale * (result[s, a] - mean)
+            total += row[a]
+        for a in range(n_actions if entropy != 0 else 0):
+            q[a] -= entropy * (np.log(row[a] / total) + 1) if row[a] > 0 else 0.0
+        scale = 1 / total
+        # Centring twice keeps the tiny advantage of a nearly certain action, which once would round away.
+        for factor in (1.0, visits[s] * scale):
+            mean = 0.0
+            for a in range(n_actions):
+                mean += row[a] * q[a]
+            mean *= scale
+            for a in range(n_actions):
+                q[a] = factor * (q[a] - mean)
 
 
 @inner_kernel
@@ -119,7 +119,7 @@ def _solve(tree: Tree, factor: Array, vector: Array, transposed: bool) -> None:
 
 @lean_kernel
 def _evaluate(
-    tree: Tree, table: Table, restarts: Array, roots: Array, settings: tuple[float, float, bool, int],
+    tree: Tree, graph: Graph, table: Table, pairs: Array, roots: Array, settings: tuple[float, float, bool, int],
     pi: Array, weights: Array, value: Array, gradient: Array, space: Array, blocks: int,
 ) -> None:  # fmt: skip
     """Fill `value` [B], with NaN where it declines, and `gradient` [B, S, A] unless that is empty."""
@@ -129,12 +129,11 @@ def _evaluate(
     rest, rows = space[panels : panels + blocks], space[panels + blocks :]
     for member in range(len(pi)):
         value[member] = np.nan
-        for entry in range(panels + blocks):
-            space[entry] = 0
-        if not _assemble(tree, table, task, pi[member], factor, rewards):
+        space[: panels + blocks] = 0
+        if not _assemble(tree, table, pairs, task, pi[member], factor, rewards):
             continue
-        for link in range(len(restarts) if task.restarts else 0):
-            factor[tree.slots[len(table.reward) + link]] += table.initial[restarts[link]]
+        for link in range(len(graph.restarts) if task.restarts else 0):
+            factor[tree.slots[len(table.reward) + link]] += table.initial[graph.restarts[link]]
         factor[tree.slots[leaks + n]] += 0 if task.restarts else 1
         for root in roots:
             factor[tree.slots[leaks + root]] += 1
@@ -157,7 +156,8 @@ def _evaluate(
                 differences(tree, factor, rewards, rows, rows[tree.half :])
             else:
                 backward(tree, factor, rewards, np.bool_(False))
-            _gradient(tree, table, task, pi[member], visits, rewards, rows, gradient[member])
+            _action_values(tree, graph, table, pairs, task.gamma, rewards, rows, gradient[member])
+            _to_gradient(pi[member], visits, task.entropy, gradient[member])
 
 
 @inner_kernel
@@ -185,7 +185,7 @@ _NO_ROOTS, _NO_WEIGHTS = np.zeros(0, np.int64), np.zeros((0, 0))
 def _first_order(
     mdp: TabularMDP, pi: Array, gamma: float, entropy: float, weights: Array, differentiate: bool
 ) -> tuple[Array, Array]:
-    analysis, table, restarts = mdp.derived(analyse), mdp.table, mdp.derived(graph_of).restarts
+    analysis, table, graph = mdp.derived(analyse), mdp.table, mdp.derived(graph_of)
     tree, blocks = analysis.tree, analysis.block_space
     roots, root = mdp.derived(_long_run_roots) if gamma == 1 else (_NO_ROOTS, 0)
     value, gradient = np.empty(len(pi)), np.empty((len(pi) if differentiate else 0, *pi.shape[1:]))
@@ -196,7 +196,7 @@ def _first_order(
     def task(first: int, stop: int) -> None:
         own = weights if len(weights) < 2 else weights[first:stop]
         results = value[first:stop], gradient[first:stop]
-        _evaluate(tree, table, restarts, roots, settings, pi[first:stop], own, *results, np.empty(size), blocks)
+        _evaluate(tree, graph, table, mdp.pair, roots, settings, pi[first:stop], own, *results, np.empty(size), blocks)
 
     spread(task, len(pi), analysis.work)
     return value, gradient
@@ -208,7 +208,8 @@ class _Fused(torch.autograd.Function):
         mdp, gamma, entropy, weights, ctx.general, differentiate = problem
         batch = np.ascontiguousarray(pi.numpy(force=True)).reshape(-1, *pi.shape[-2:])
         value, gradient = _first_order(mdp, batch, gamma, entropy, weights, differentiate)
-        if (declined := np.isnan(value)).any():
+        if math.isnan(value.item() if len(value) == 1 else value.sum()):
+            declined = np.isnan(value)
             with torch.set_grad_enabled(differentiate):
                 part = torch.from_numpy(batch[declined]).requires_grad_(differentiate)
                 result = ctx.general(part, declined)
@@ -216,17 +217,16 @@ class _Fused(torch.autograd.Function):
                 if differentiate:
                     gradient[declined] = torch.autograd.grad(result.sum(), part)[0].numpy()
         ctx.save_for_backward(pi)
-        ctx.gradient = gradient
+        ctx.gradient = gradient.reshape(pi.shape) if differentiate else None
         return torch.from_numpy(value.reshape(pi.shape[:-2]))
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
+        (pi,) = ctx.saved_tensors
         if torch.is_grad_enabled():  # a higher derivative is coming
-            (pi,) = ctx.saved_tensors
             gradient = torch.autograd.grad(ctx.general(pi, slice(None)).sum(), pi, create_graph=True)[0]
-        else:
-            gradient = torch.from_numpy(ctx.gradient.reshape(outer.shape + ctx.gradient.shape[1:]))
-        return (outer[..., None, None] if outer.ndim else outer) * gradient, None
+            return outer[..., None, None] * gradient, None
+        return scaled_by(outer, ctx.gradient), None
 
 
 def fused(

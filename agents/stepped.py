@@ -1,0 +1,95 @@
+"""REINFORCE through `env.step`, for environments with no model."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from torch import Tensor
+
+from pgtorch.agents.sampled import Reinforce
+from pgtorch.compiled import Array
+from pgtorch.envs.toy_text import Env, discrete
+from pgtorch.errors import InputError
+from pgtorch.estimators.reinforce import Scheme, Tally, averaged, log_or_zero
+from pgtorch.estimators.sampling import Generators, draw_seeds
+from pgtorch.estimators.walks import Credit, credit_steps
+from pgtorch.metrics import AverageValue, Metric
+from pgtorch.solver.chain import checked
+
+_COPIES = 16
+
+
+def without_time_limit(env: Env) -> Env:
+    """Switch off Gymnasium's `TimeLimit`, which is no part of any metric."""
+    layer: Any = env
+    while isinstance(layer, gymnasium.Wrapper):
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            layer._max_episode_steps = 2**62
+        layer = layer.env
+    return env
+
+
+class EnvReinforce(Reinforce):
+    """`Reinforce` on copies of a real environment, from `make_env()`, with discrete observations and actions.
+
+    It ignores the `mdp` that it is called with. The horizon replaces Gymnasium's time limit; any other
+    truncation cuts the trajectory. It cannot choose the first state, so weights are "initial" or "stationary".
+    """
+
+    def __init__(self, make_env: Callable[[], Env], *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        makers = [lambda: without_time_limit(make_env())] * min(self.episodes, _COPIES)
+        self._envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+        self.n_states, self._first_state = discrete(self._envs.single_observation_space, "observations")
+        self.n_actions, self._first_action = discrete(self._envs.single_action_space, "actions")
+
+    def _sample(self, mdp: Any, pi: Tensor, metric: Metric, scheme: Scheme, center: Array, generator: Generators) -> Tally:
+        weights = metric.weights if isinstance(metric, AverageValue) else "initial"
+        if not isinstance(weights, str) or weights == "uniform":
+            raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
+        batch, rule = checked(self, pi).numpy(force=True), scheme.rule()
+        sums, totals = np.zeros((*batch.shape, 2)), np.zeros((len(batch), 3))
+        for member, seed in enumerate(draw_seeds(generator, len(batch))):
+            bonus = -metric.entropy * (batch[member] * log_or_zero(batch[member])).sum(-1)
+            for pairs, rewards, cut in self._play(batch[member], scheme, seed):
+                credit = Credit(pairs, rewards + bonus[pairs // self.n_actions], *rule, center.flat[member])
+                total = credit_steps(credit, np.arange(len(pairs)), sums[member].reshape(-1, 2))
+                # The long run is a mean over steps, of which a truncated trajectory has fewer.
+                totals[member] += total * (scheme.horizon / len(pairs) if scheme.long_run else 1), len(pairs), cut
+        return averaged(scheme, self.episodes, sums, *totals.T)
+
+    def _play(self, pi: Array, scheme: Scheme, seed: int) -> Iterator[tuple[Array, Array, bool]]:
+        """Each trajectory's pairs and rewards, and whether it was cut.
+
+        Each copy plays a fixed number. Taking the first ones to finish would favour short episodes.
+        """
+        envs, n = self._envs, self._envs.num_envs
+        own, *seeds = map(int, np.random.SeedSequence(seed).generate_state(n + 1, np.uint64))
+        random, cumulative = np.random.default_rng(own), pi.cumsum(-1)
+        left = (self.episodes + np.arange(n)) // n
+        trails: list[list[tuple[int, float]]] = [[] for _ in range(n)]
+        observations: Any = envs.reset(seed=seeds)[0]  # type: ignore[arg-type]
+        while left.any():
+            states = observations - self._first_state
+            if not 0 <= states.min() <= states.max() < self.n_states:
+                raise InputError(f"the environment gave an observation outside its space, among {observations}.")
+            actions = choose(cumulative[states], random.random(n))
+            observations, rewards, terminated, truncated, _ = envs.step(actions + self._first_action)
+            over = terminated | truncated
+            for i in np.flatnonzero(left):
+                trails[i].append((states[i] * self.n_actions + actions[i], rewards[i]))
+                ended = terminated[i] and not scheme.long_run
+                if ended or len(trails[i]) == scheme.horizon or (truncated[i] and not terminated[i]):
+                    pairs, paid = zip(*trails[i], strict=True)
+                    yield np.array(pairs), np.array(paid), not ended
+                    trails[i], left[i], over[i] = [], left[i] - 1, True
+            if over.any():  # a reset is not a step: it takes no time and pays nothing
+                observations = envs.reset(options={"reset_mask": over})[0]
+
+
+def choose(cumulative: Array, u: Any) -> Array:
+    """The actions for uniform draws 0 ≤ u < 1, from running sums of probabilities. None has probability 0."""
+    actions: Array = (cumulative / cumulative[..., -1:] <= np.asarray(u)[..., None]).sum(-1)
+    return actions

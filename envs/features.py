@@ -1,0 +1,38 @@
+"""What a linear or neural policy sees of a state."""
+
+import numpy as np
+
+from pgtorch.compiled import Array
+from pgtorch.envs.grid import neighbours
+from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
+
+_MAX_ENTRIES = 2**28
+
+
+def state_features(mdp: TabularMDP | None, n_states: int) -> Array:
+    """[S, F]: those that the world prescribes, else position and surroundings on a grid, else one-hot.
+
+    On a grid: 1, the row and column in [−1, 1], their three products, and for each move whether it is
+    blocked, meets a forbidden cell or hole, or meets a target or goal.
+    """
+    if mdp is not None and mdp.features is not None:
+        return mdp.features
+    if mdp is None or mdp.grid is None:
+        _check_size(n_states**2)
+        return np.eye(n_states)
+    cells, around = mdp.grid.cells(), neighbours(mdp.grid)
+    y, x = ((2 * place + 1) / side - 1 for place, side in zip(np.nonzero(cells != "#"), cells.shape, strict=True))
+    met = np.append(cells[cells != "#"], "#")[around]
+    return np.column_stack([x**0, y, x, y * y, x * x, x * y, *(np.isin(met, list(kind)) for kind in ("#", "XH", "TG"))])
+
+
+def pair_features(features: Array, n_actions: int) -> Array:
+    """[S, A, A·F]: a copy of the state's features for each action."""
+    _check_size(features.size * n_actions**2)
+    return np.kron(np.eye(n_actions), features[:, None])
+
+
+def _check_size(entries: int) -> None:
+    if entries > _MAX_ENTRIES:
+        raise InputError(f"this world's features would take {8e-9 * entries:,.0f} GB. Use a table as the policy.")

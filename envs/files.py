@@ -1,0 +1,114 @@
+"""Worlds in files: maps as text, and MDPs as NumPy archives. Nothing is ever unpickled."""
+
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from pgtorch.envs.layouts import parse
+from pgtorch.errors import InputError
+from pgtorch.mdp import Grid, TabularMDP
+
+MAX_MAP_BYTES = 64 * 2**20
+MAX_ARRAY_BYTES = 4 * 2**30  # once unpacked and widened to float64
+
+_ARRAYS = ("transitions", "rewards", "initial", "terminal")
+_OUTCOMES = ("state", "action", "probability", "next_state", "reward", "terminated", "initial")
+_EXTRAS = ("restarts", "grid_rows", "grid_moves", "features")
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A UTF-8 file of at most `limit` bytes, with or without a byte-order mark."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(limit + 1)
+        if len(content) > limit:
+            raise InputError(f"{path} is larger than {limit / 2**20:g} MB, which is the limit.")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def read_map(path: Path) -> tuple[str, ...]:
+    return parse(read_text(path, MAX_MAP_BYTES), str(path))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
+    """Write an `.npz` file that `make_mdp` reads back as the same MDP, to the last bit."""
+    if Path(path).suffix.lower() != ".npz":
+        raise InputError(f"an MDP is saved as .npz, but the name given is {path}.")
+    probability, reward, initial = (tensor.numpy(force=True) for tensor in mdp.tensors())
+    columns = mdp.state, mdp.pair % mdp.n_actions, probability, mdp.next_state, reward, mdp.terminated, initial
+    arrays: dict[str, Any] = dict(zip(_OUTCOMES, columns, strict=True), restarts=mdp.restarts)
+    if mdp.grid is not None:
+        arrays.update(grid_rows=mdp.grid.rows, grid_moves=mdp.grid.moves)
+    if mdp.features is not None:
+        arrays.update(features=mdp.features)
+    with replacing(Path(path)) as file:
+        np.savez_compressed(file, **arrays)
+
+
+def read_arrays(path: Path) -> TabularMDP:
+    """An archive whose keys are the arguments of `from_arrays`, or those of `from_outcomes`."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if (size := sum(_unpacked_size(archive, name) for name in archive.namelist())) > MAX_ARRAY_BYTES:
+                raise InputError(f"its arrays take {size / 2**30:,.1f} GB; the limit is {MAX_ARRAY_BYTES // 2**30} GB.")
+        with np.load(path, allow_pickle=False) as arrays:
+            return _build(dict(arrays))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {path} as a NumPy archive: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _unpacked_size(archive: zipfile.ZipFile, name: str) -> int:
+    with archive.open(name) as member:
+        first = np.lib.format.read_magic(member) == (1, 0)
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(member)
+    if dtype.hasobject:
+        raise InputError(f"{name.removesuffix('.npy')} holds Python objects, which are never unpickled. Save plain arrays.")
+    return math.prod(shape) * max(8, dtype.itemsize)
+
+
+def _build(arrays: dict[str, Any]) -> TabularMDP:
+    extras = {name: arrays.pop(name) for name in _EXTRAS if name in arrays}
+    if set(_ARRAYS[:2]) <= set(arrays) <= set(_ARRAYS):
+        mdp = TabularMDP.from_arrays(**arrays)
+    elif set(arrays) == set(_OUTCOMES):
+        mdp = TabularMDP.from_outcomes(**arrays)
+    else:
+        raise InputError(
+            f"its keys are {sorted(arrays)}. They must be transitions and rewards, with initial and terminal if "
+            f"you like, or all of {', '.join(_OUTCOMES)}."
+        )
+    if "grid_rows" in extras:
+        rows, moves = parse("\n".join(map(str, extras["grid_rows"].ravel())), "grid_rows"), extras.get("grid_moves")
+        mdp.grid = Grid(rows, tuple(map(tuple, np.reshape(np.asarray(moves, float), (-1, 2)).astype(int).tolist())))
+        if (mdp.grid.cells() != "#").sum() != mdp.n_states or len(mdp.grid.moves) != mdp.n_actions:
+            raise InputError("grid_rows and grid_moves do not match its states and actions.")
+    mdp.features = extras.get("features")
+    return mdp.continuing() if extras.get("restarts", False) else mdp

@@ -1,0 +1,64 @@
+"""Minigrid's worlds, whose observations hide most of the state."""
+
+import copy
+from collections.abc import Hashable
+from typing import Any
+
+from pgtorch.envs.explore import Numbered
+from pgtorch.envs.toy_text import Env, NoModel
+
+NOTE = (
+    "Minigrid's layout is fixed to that of seed {seed}. Success pays 1, not Minigrid's reward, which shrinks "
+    "with a step count that is no part of the state."
+)
+
+
+def is_minigrid(env: Env) -> bool:
+    return any(kind.__name__ == "MiniGridEnv" for kind in type(env.unwrapped).__mro__)
+
+
+class NumberedMinigrid(Numbered):
+    """One layout, in which a state is the position, the direction, the object carried and the grid."""
+
+    def __init__(self, env: Env, seed: int) -> None:
+        self.world: Any = _quick_copy(env.unwrapped)
+        super().__init__(self.world)
+        self.seed = seed
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
+        self.world.reset(seed=self.seed)
+        things = [thing for thing in self.world.grid.grid if thing is not None]
+        things += [thing.contains for thing in things if thing.contains is not None]
+        self._names = {thing: name for name, thing in enumerate(things)}
+        self._doors = [thing for thing in things if thing.type == "door"]
+        return self.numbers.get(self.key(None), -1), {}
+
+    def _save(self) -> Any:
+        world, doors = self.world, tuple((door.is_open, door.is_locked) for door in self._doors)
+        return tuple(map(int, world.agent_pos)), int(world.agent_dir), doors, world.carrying, world.grid.grid
+
+    def key(self, observation: Any) -> Hashable:
+        *pose, carried, grid = self._save()
+        return *pose, self._names.get(carried), *map(self._names.get, grid)
+
+    def begin(self) -> tuple[Hashable, Any]:
+        self.reset()
+        if hasattr(self.world, "instrs"):
+            raise NoModel("a BabyAI mission keeps its progress outside the grid, where exploring cannot see it.")
+        return self.key(None), self._save()
+
+    def attempt(self, saved: Any, action: int) -> tuple[Hashable, Any, float, bool]:
+        world = self.world
+        world.agent_pos, world.agent_dir, doors, world.carrying, grid = saved
+        world.grid.grid = list(grid)
+        for door, flags in zip(self._doors, doors, strict=True):
+            door.is_open, door.is_locked = flags
+        _, reward, terminated, _, _ = world.step(action)
+        return self.key(None), self._save(), reward, terminated
+
+
+def _quick_copy(world: Any) -> Any:
+    """A copy that pays 1 for success and skips drawing the agent's view, which is most of a step's time."""
+    world = copy.copy(world)
+    world._reward, world.gen_obs = lambda: 1.0, dict
+    return world

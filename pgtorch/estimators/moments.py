@@ -1,0 +1,184 @@
+"""The mean and variance of REINFORCE, with no sampling.
+
+One trajectory gives ĝ = Σ_t ωᵗ ψ_t (G_t − b(S_t)), where G_t = Σ_k λᵏ R_{t+k+1} and, for tabular logits,
+ψ_t = e(A_t) − π(·|S_t) in the row of S_t. The estimators differ in ω and λ: see `Scheme`.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch.compiled import Array
+from pgtorch.errors import InputError
+from pgtorch.estimators.bias import one_policy
+from pgtorch.estimators.reinforce import TRACE_DECAY, Scheme, log_or_zero, spread_over
+from pgtorch.mdp import TabularMDP
+from pgtorch.metrics import AverageValue, Metric, long_run_scale
+from pgtorch.planning.advantages import advantages
+from pgtorch.solver.chain import Chain
+from pgtorch.values import discounted_occupancy, fixed_weights, policy_transitions, stationary_distribution
+
+MAX_STATES = 1000
+
+
+class Moments:
+    """`mean` [S, A] of one trajectory's estimate, by tabular logits, and its `total_variance`."""
+
+    def __init__(self, mean: Tensor, variance: Callable[[], float]) -> None:
+        self.mean, self._variance = mean, variance
+
+    @cached_property
+    def total_variance(self) -> Tensor:
+        """E‖ĝ − Eĝ‖². Asking for it raises where there is no closed form."""
+        return self.mean.new_tensor(self._variance())
+
+
+@torch.no_grad()
+def reinforce_moments(
+    mdp: TabularMDP,
+    pi: Tensor,
+    metric: Metric,
+    *,
+    horizon: float | None = None,
+    baseline: Any = None,
+    trace_decay: float = TRACE_DECAY,
+    center: float = 0.0,
+    discount_steps: bool = True,
+) -> Moments:
+    """The exact moments of `reinforce` with the same options, for one policy on up to 1,000 states.
+
+    `horizon` may be `math.inf`: in the long run that gives the limit of the mean. The variance needs it, and
+    fixed weights, and no entropy bonus.
+    """
+    if mdp.n_states > MAX_STATES:
+        raise InputError(f"exact moments take up to {MAX_STATES:,} states, and this MDP has {mdp.n_states:,}.")
+    endless, given, pi = horizon == math.inf, pi, one_policy(mdp, pi)
+    scheme = Scheme.of(metric, None if endless else horizon, trace_decay, discount_steps)  # type: ignore[arg-type]
+    baseline = spread_over("baseline", 0.0 if baseline is None else baseline, (mdp.n_states,))
+    center = float(spread_over("center", center, ())) if scheme.long_run else 0.0
+    weights = metric.weights if isinstance(metric, AverageValue) and not scheme.long_run else "initial"
+    start = torch.as_tensor(fixed_weights(mdp, weights))[0]
+    mdp = mdp.continuing() if scheme.long_run else mdp
+    if endless:
+        visits, q = _endless(mdp, pi, metric, scheme, start, discount_steps)
+        worth = visits[:, None] * q
+    else:
+        visits, worth = _cut(mdp, pi, scheme, start, metric.entropy, center)
+    worth = worth - metric.entropy * visits[:, None] * torch.from_numpy(log_or_zero(pi.numpy()))
+    mean = pi * (worth - (pi * worth).sum(-1, True))
+
+    def variance() -> float:
+        if scheme.long_run or not endless or metric.entropy:
+            raise InputError(
+                "the variance has a closed form here only for the average value with fixed weights, "
+                "horizon=math.inf and no entropy bonus. Otherwise sample it, as `pgtorch audit` does."
+            )
+        return max(_second_moment(mdp, pi, scheme, start, baseline) - float(mean.square().sum()), 0.0)
+
+    return Moments(mean.to(given), variance)
+
+
+def _lifetime_visits(mdp: TabularMDP, pi: Tensor, start: Tensor, what: str) -> Tensor:
+    try:
+        return discounted_occupancy(mdp, pi, 1.0, start)
+    except InputError:
+        raise InputError(f"{what} with horizon=math.inf needs a policy that terminates, or it diverges.") from None
+
+
+def _endless(
+    mdp: TabularMDP, pi: Tensor, metric: Metric, scheme: Scheme, start: Tensor, discount_steps: bool
+) -> tuple[Tensor, Tensor]:
+    """Σ_t ωᵗ Pr(S_t = s), and the advantages under λ."""
+    if scheme.long_run:
+        if scheme.decay == 1:
+            raise InputError("trace_decay=1 has no limit at horizon=math.inf: its returns never end.")
+        visits = long_run_scale(metric) * stationary_distribution(mdp, pi)
+    elif not discount_steps:
+        visits = _lifetime_visits(mdp, pi, start, "the mean without γᵗ")
+    elif scheme.fade == 1:
+        metric(mdp, pi)  # raises unless the total reward is defined; then endless visits have no advantage
+        visits = Chain(mdp, pi[None], 1.0).system.visits(torch.cat([start, start.new_zeros(1)])[None]).plain()[0, :-1]
+    else:
+        visits = discounted_occupancy(mdp, pi, scheme.fade, start)
+    return visits, advantages(mdp, pi, AverageValue(scheme.decay, entropy=metric.entropy))
+
+
+def _cut(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, entropy: float, center: float) -> tuple[Tensor, Tensor]:
+    """N(s) = Σ_{t<H} ωᵗ Pr(S_t = s), and the expected returns after each pair, summed with those weights.
+
+    Those need M(s, x) = Σ_{t+k<H−1} ωᵗ Pr(S_t = s) ((λP)ᵏ r)(x), since a later step has less time left. With
+    F = ωPᵀ and B = λPᵀ, the sum T_n = Σ_{t+k<n} Fᵗ d₀ rᵀ Bᵏ doubles: T_2n = Fⁿ T_n + T_n Bⁿ + (Σ_{t<n} Fᵗ d₀)
+    (Σ_{k<n} rᵀ Bᵏ). So a horizon costs its logarithm.
+    """
+    table, n = mdp.table, mdp.n_states
+    reward = torch.from_numpy(np.bincount(mdp.pair, table.probability * table.reward).reshape(n, -1))
+    bonus = -entropy * (pi * torch.from_numpy(log_or_zero(pi.numpy()))).sum(-1)
+    paid, moves = (pi * reward).sum(-1) + bonus - center, policy_transitions(mdp, pi).T
+    power, steps = torch.eye(n, dtype=pi.dtype), 0  # (Pᵀ)^steps
+    visits, values, both = torch.zeros_like(start), torch.zeros_like(start), torch.zeros_like(moves)
+    for bit in f"{scheme.horizon - 1:b}":
+        forward, backward = scheme.fade**steps * power, scheme.decay**steps * power
+        both = forward @ both + both @ backward + visits[:, None] * values
+        visits, values, power, steps = visits + forward @ visits, values + values @ backward, power @ power, 2 * steps
+        if bit == "1":
+            visits, values = start + scheme.fade * moves @ visits, paid + scheme.decay * values @ moves
+            both, power, steps = start[:, None] * values + scheme.fade * moves @ both, moves @ power, steps + 1
+    visits = start + scheme.fade * moves @ visits
+    later = _then(mdp, both.numpy())[mdp.state, _heads(mdp)]
+    future = torch.from_numpy(np.bincount(mdp.pair, table.probability * later).reshape(n, -1))
+    return scheme.weight * visits, scheme.weight * (visits[:, None] * reward + scheme.decay * future)
+
+
+def _heads(mdp: TabularMDP) -> Array:
+    return np.where(mdp.terminated, mdp.n_states, mdp.next_state)
+
+
+def _then(mdp: TabularMDP, by_state: Array) -> Array:
+    """Extend the last axis with what follows a terminating outcome: nothing, or a restart."""
+    return np.concatenate([by_state, mdp.restarts * (by_state @ mdp.table.initial)[..., None]], -1)
+
+
+def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b: Array) -> float:
+    """E‖ĝ‖². Only steps t ≤ u in the same state s meet, since each ψ lies in its state's row.
+
+    Split G_t into the rewards before u and λ^{u−t} G_u. Given S_u = s, the step u contributes the vectors
+    α = E[ψ (G − b)] and β = E[ψ (G − b) G]. The ways back to s are summed by K_x = Σ_n (xP)ⁿ.
+    """
+    omega, gamma, n, table, head = scheme.fade, scheme.decay, mdp.n_states, mdp.table, _heads(mdp)
+    if omega == 1:
+        _lifetime_visits(mdp, pi, start, "the variance with undiscounted steps")
+    policy, rho, s = pi.numpy(), table.reward, mdp.state
+
+    @cache
+    def inverse(discount: float) -> Array:
+        """K, [S + 1, S]. The last row is for what follows a terminating outcome."""
+        system = Chain(mdp, pi[None], discount).system
+        return np.hstack([system.values(unit[None]).numpy().T for unit in torch.eye(n + 1, dtype=pi.dtype)[:n]])
+
+    def expected(by_outcome: Array) -> Array:
+        return np.bincount(mdp.pair, table.probability * by_outcome).reshape(n, -1)
+
+    def scored(by_pair: Array) -> Array:
+        """E[ψ · by_pair], dotted with the ψ of each outcome's action."""
+        vector = policy * (by_pair - (policy * by_pair).sum(-1, keepdims=True))
+        return np.ravel(vector - (policy * vector).sum(-1, keepdims=True))[mdp.pair]
+
+    v = inverse(gamma) @ (policy * expected(rho)).sum(-1)
+    square = inverse(gamma**2) @ (policy * expected(rho**2 + 2 * gamma * rho * v[head])).sum(-1)
+    q = expected(rho + gamma * v[head])
+    q_square = expected(rho**2 + 2 * gamma * rho * v[head] + gamma**2 * square[head])
+    norms = 1 - 2 * policy + (policy**2).sum(-1, keepdims=True)
+    same_step = norms * (q_square - 2 * b[:, None] * q + b[:, None] ** 2)
+
+    paying = np.zeros((n, n + 1))
+    np.add.at(paying, (s, head), policy.ravel()[mdp.pair] * table.probability * rho)
+    back, back_discounted = omega * inverse(omega), omega * gamma * inverse(omega * gamma)
+    paid_between = back_discounted @ paying @ back
+    alpha, beta = scored(q - b[:, None]), scored(q_square - b[:, None] * q)
+    later_step = expected(((rho - b[s]) * back[head, s] + paid_between[head, s]) * alpha + back_discounted[head, s] * beta)
+    return float(start.numpy() @ inverse(omega**2)[:n] @ (policy * (same_step + 2 * later_step)).sum(-1))
