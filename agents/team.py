@@ -38,7 +38,7 @@ class Learner:
 
 
 class Team(nn.Module):
-    """A policy for `ascend` whose batch is the learners', with the matching `estimate` and `step`.
+    """A policy whose batch is the learners', with the matching `estimate` and `step`.
 
     Each learner keeps its own parameters and optimiser, so that no rounding depends on the company it is in.
     """
@@ -57,9 +57,8 @@ class Team(nn.Module):
         """Each learner's part of a record that has just been measured."""
         return [_Share(record, member, gradient_of(own)) for member, own in enumerate(self.own_parameters)]
 
-    def step(self, _: nn.Module, record: Record) -> None:
-        self.latest = self.shares(record)
-        for learner, share in zip(self.learners, self.latest, strict=True):
+    def step(self, shares: list[Record]) -> None:
+        for learner, share in zip(self.learners, shares, strict=True):
             apply(learner.update, learner.policy, share)
 
 

@@ -4,13 +4,12 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
+from pgtorch.disk import read_text, replacing
 from pgtorch.envs.layouts import parse
 from pgtorch.errors import InputError
 from pgtorch.mdp import Grid, TabularMDP
@@ -23,37 +22,8 @@ _OUTCOMES = ("state", "action", "probability", "next_state", "reward", "terminat
 _EXTRAS = ("restarts", "grid_rows", "grid_moves", "features")
 
 
-def read_text(path: Path, limit: int) -> str:
-    """A UTF-8 file of at most `limit` bytes, with or without a byte-order mark."""
-    try:
-        with open(path, "rb") as file:
-            content = file.read(limit + 1)
-        if len(content) > limit:
-            raise InputError(f"{path} is larger than {limit / 2**20:g} MB, which is the limit.")
-        return content.decode("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-
-
 def read_map(path: Path) -> tuple[str, ...]:
     return parse(read_text(path, MAX_MAP_BYTES), str(path))
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:

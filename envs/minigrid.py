@@ -30,6 +30,7 @@ class NumberedMinigrid(Numbered):
         things = [thing for thing in self.world.grid.grid if thing is not None]
         things += [thing.contains for thing in things if thing.contains is not None]
         self._names = {thing: name for name, thing in enumerate(things)}
+        self._grid: list[Any] = []
         self._doors = [thing for thing in things if thing.type == "door"]
         return self.numbers.get(self.key(None), -1), {}
 
@@ -39,7 +40,9 @@ class NumberedMinigrid(Numbered):
 
     def key(self, observation: Any) -> Hashable:
         *pose, carried, grid = self._save()
-        return *pose, self._names.get(carried), *map(self._names.get, grid)
+        if grid != self._grid:  # most steps leave it as it was
+            self._grid, self._grid_key = list(grid), repr([self._names.get(thing) for thing in grid])
+        return *pose, self._names.get(carried), self._grid_key
 
     def begin(self) -> tuple[Hashable, Any]:
         self.reset()

@@ -19,6 +19,11 @@ COLOURS = {
 _AGENT, _LINES, _PICTURE = (0, 60, 130), (200, 200, 200), 480
 
 
+def paint(cells: Array) -> Array:
+    """One RGB pixel for each cell."""
+    return np.select([cells[..., None] == cell for cell in COLOURS], list(COLOURS.values())).astype(np.uint8)
+
+
 class TabularEnv(gymnasium.Env[int, int]):
     """Observations are states and actions are actions, both from 0. There is no time limit.
 
@@ -82,8 +87,7 @@ class TabularEnv(gymnasium.Env[int, int]):
         if self.render_mode is None:
             return None
         side = max(1, min(64, _PICTURE // max(cells.shape)))
-        colours = np.select([cells[..., None] == cell for cell in COLOURS], list(COLOURS.values()), COLOURS["."])
-        picture = colours.astype(np.uint8).repeat(side, 0).repeat(side, 1)
+        picture = paint(cells).repeat(side, 0).repeat(side, 1)
         if side >= 8:
             picture[::side] = picture[:, ::side] = _LINES
         offsets = (np.arange(side) + 0.5) / side - 0.5

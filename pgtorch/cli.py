@@ -1,0 +1,116 @@
+"""What every command shares: flags, clear errors, and a terminal that shows users' text as text."""
+
+import functools
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import tyro
+
+from pgtorch.errors import InputError, RunError
+
+Options = TypeVar("Options")
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelt out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def say(text: object = "") -> None:
+    print(printable(text), flush=True)
+
+
+def tell(text: object) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def parse(options: type[Options], name: str, arguments: Sequence[str] | None, **extra: Any) -> Options:
+    parsed: Options = tyro.cli(options, prog=f"python -m pgtorch.{name}", args=arguments, **extra)
+    return parsed
+
+
+def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[..., int]:
+    """Make `main(arguments)`: it returns 2 for bad input and 1 for a run that fails, with a message."""
+
+    @functools.wraps(body)
+    def main(arguments: Sequence[str] | None = None) -> int:
+        # Before PyTorch loads: its idle threads should sleep, not spin on cores that others need.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        if os.getcwd() not in sys.path:  # module:name may be a file here, as under `python -m`
+            sys.path.append(os.getcwd())
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace")
+        try:
+            with warnings.catch_warnings():
+                warn_once = functools.cache(lambda text: tell(f"warning: {text}"))
+                warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
+                return body(arguments) or 0
+        except (InputError, RunError, OSError, MemoryError) as error:
+            tell(f"error: {error}")
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt:
+            return 130
+
+    return main
+
+
+@contextmanager
+def announcing_compilation() -> Iterator[None]:
+    """Say so, once, if a kernel is not in the cache."""
+    from numba.core import event
+
+    class Listener(event.Listener):  # type: ignore[misc]
+        def on_start(self, _: Any) -> None:
+            _announce()
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Listener()):
+        yield
+
+
+@functools.cache
+def _announce() -> None:
+    tell("Compiling kernels. This takes up to a minute, and later runs find them cached.")
+
+
+@contextmanager
+def progress_bar(total: int, unit: str) -> Iterator[Callable[[int, Callable[[], str]], None]]:
+    """Yields show(done, describe). In a terminal it moves a bar; in a pipe it prints a line for each tenth."""
+    from rich import progress
+
+    if not sys.stdout.isatty():
+        tenths = set()
+
+        def line(done: int, describe: Callable[[], str]) -> None:
+            if (tenth := 10 * done // max(total, 1)) and tenth not in tenths:
+                tenths.add(tenth)
+                say(f"{done:>{len(str(total))}}/{total} {unit}  {describe()}".rstrip())
+
+        yield line
+        return
+    counts = progress.MofNCompleteColumn(), progress.TextColumn(unit), progress.TimeRemainingColumn()
+    with progress.Progress(progress.BarColumn(24), *counts, progress.TextColumn("{task.description}", markup=False)) as bar:
+        task, shown = bar.add_task("", total=total), 0.0
+
+        def move(done: int, describe: Callable[[], str]) -> None:
+            nonlocal shown
+            if time.monotonic() - shown > 0.1 or done == total:
+                bar.update(task, completed=done, description=describe())
+                shown = time.monotonic()
+
+        yield move
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Plain columns, which no terminal's width cuts short."""
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

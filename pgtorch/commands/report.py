@@ -1,0 +1,115 @@
+"""What `train` says before, during and after a run."""
+
+import shlex
+import statistics
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pgtorch.envs.sources import World
+from pgtorch.mdp import TabularMDP
+from pgtorch.metrics import discount_of, long_run_scale
+from pgtorch.planning.sweeps import moves_of, prune
+from pgtorch.records.assembly import metric_of
+from pgtorch.records.folder import PICTURE, read_summary
+from pgtorch.records.saved import load_run
+from pgtorch.records.settings import Settings
+from pgtorch.solver.graph import reach
+
+_ARROWS = {(-1, 0): "↑", (0, 1): "→", (1, 0): "↓", (0, -1): "←", (0, 0): "○"}
+_MAX_ROWS, _MAX_COLUMNS, _LINE = 32, 40, 110
+
+
+def metric_name(settings: Settings) -> str:
+    weights = f"state {settings.weights}" if isinstance(settings.weights, int) else f"{settings.weights} weights"
+    name = "average reward" if settings.metric == "reward" else f"average value (gamma {settings.gamma:.12g}, {weights})"
+    return name + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
+
+
+def heading(settings: Settings, world: World, seeds: int, steps_env: bool) -> str:
+    how = f"{settings.gradient} gradient{' through env.step' if steps_env else ''}, {settings.optimizer}"
+    lines = [
+        f"{settings.env}: {world.shape[0]:,} states, {world.shape[1]} actions",
+        f"Maximising the {metric_name(settings)}: {how}" + (f", {seeds} seeds" if seeds > 1 else ""),
+    ]
+    if world.note:
+        lines.append(world.note + ("" if world.mdp else " So there is no exact objective, optimum or gap."))
+    return "\n".join(lines)
+
+
+def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
+    """Warn if a policy can be optimal without ever doing anything useful."""
+    mdp, metric = world.mdp, metric_of(settings)
+    if mdp is None or best is None or settings.entropy:
+        return
+    table = mdp.table
+    rewards = np.bincount(mdp.pair, table.probability * table.reward).reshape(world.shape)
+    alive = reach(mdp.n_states, mdp.state[~mdp.terminated], mdp.next_state[~mdp.terminated], np.flatnonzero(table.initial)) >= 0
+    if np.ptp(rewards[alive]) == 0 and (discount_of(metric) is None or not rewards.any() or not mdp.terminated.any()):
+        warnings.warn("every step pays the same, so this metric cannot tell policies apart.", stacklevel=1)
+    elif discount_of(metric) is None and mdp.terminated[alive[mdp.state]].any():
+        # Look for a way to earn the best rate at every step, from the start, and never finish.
+        idle = (rewards >= best / long_run_scale(metric) - 1e-12 * np.abs(rewards).max()) & (
+            np.bincount(mdp.pair, mdp.terminated).reshape(world.shape) == 0
+        )
+        prune(moves_of(mdp), idle)
+        if idle[table.initial > 0].any(-1).all():
+            warnings.warn(
+                "in this world, standing still or wandering without ever finishing is optimal in the long run, so "
+                "this metric cannot tell useful policies apart. Use --metric value with fixed weights.",
+                stacklevel=1,
+            )
+
+
+def status(rows: list[dict[str, Any]]) -> str:
+    formats = {"objective": ".6f", "gap": ".2e"} if rows and rows[0]["gap"] is not None else {"estimate": ".6g"}
+    return "  ".join(f"{k} {statistics.fmean(row[k] for row in rows):{f}}" for k, f in formats.items()) if rows else ""
+
+
+def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
+    (first, settings), lines = next(iter(runs.items())), [""]
+    summaries = [read_summary(path) or {} for path in runs]
+    if len(runs) == 1 and settings.record == "full" and world.mdp is not None and (policy := load_run(first).policy):
+        lines += _grid(world.mdp, policy().detach(), settings.gamma)
+
+    def result(key: str, label: str, form: str, remark: str = "") -> str:
+        values = [summary.get(key, 0.0) for summary in summaries]
+        spread = f"  (mean of {len(values)} seeds, from {min(values):{form}} to {max(values):{form}})"
+        return f"{label:10} {statistics.fmean(values):{form}}{spread if len(runs) > 1 and key != 'optimum' else ''}{remark}"
+
+    if world.mdp is None:
+        lines.append(result("estimate", "estimate", ".6g", "  (sampled: there is no model to give the exact value)"))
+    else:
+        tabular = "" if settings.policy == "table" else f"  (to the tabular optimum, which a {settings.policy} policy need not reach)"
+        digits = ".6f" if abs(summaries[0]["optimum"]) >= 1e-3 else ".6g"
+        lines += [result("objective", "objective", digits), result("optimum", "optimum", digits, "  (regularised)" * bool(settings.entropy))]
+        lines.append(result("gap", "gap", ".2e", tabular))
+        stalled = max(summary["gap"] for summary in summaries) > 1e-6 * max(1, abs(summaries[0]["optimum"]))
+        if stalled and (settings.gradient, settings.policy) == ("exact", "table") and settings.optimizer in ("adam", "sgd"):
+            lines.append("To close the gap, try more --updates, or --optimizer natural.")
+    lines += ["", f"Saved in {out}"]
+    if settings.record == "full":
+        root = "runs" if out.parts[:1] == ("runs",) else str(out)
+        lines.append(f"Dashboard: tensorboard --logdir {shlex.quote(root)}")
+    return "\n".join(lines)
+
+
+def _grid(mdp: TabularMDP, pi: Tensor, gamma: float) -> list[str]:
+    """The likeliest action and the value of each cell, side by side if they fit."""
+    from pgtorch.records.pictures import brief, values_or_nan
+
+    if mdp.grid is None or len(mdp.grid.rows) > _MAX_ROWS or len(mdp.grid.rows[0]) > _MAX_COLUMNS:
+        return [f"The policy and its values are drawn in {PICTURE}.", ""]
+    cells, values = mdp.grid.cells(), values_or_nan(mdp, pi, gamma)
+    arrows, numbers = cells.copy(), cells.astype(object)
+    arrows[cells != "#"] = [_ARROWS.get(mdp.grid.moves[action], "?") for action in pi.argmax(-1)]
+    numbers[cells != "#"] = [brief(value, np.abs(values).max()) for value in values]
+    width = max(map(len, numbers.ravel()))
+    left = ["Policy", *(" ".join(row) for row in np.where(np.isin(cells, ["G", "H"]), cells, arrows))]
+    right = [f"Values (gamma {gamma:.12g})", *(" ".join(cell.rjust(width) for cell in row) for row in numbers)]
+    if len(left[1]) + len(right[1]) + 4 <= _LINE:
+        return [f"{a:{max(6, len(left[1]))}}    {b}" for a, b in zip(left, right, strict=True)] + [""]
+    return [*left, "", *(right if len(right[1]) <= _LINE else [f"The values are drawn in {PICTURE}."]), ""]

@@ -1,0 +1,79 @@
+"""Opening a saved run. That reads files only: it imports no code that the run names."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from pgtorch.compiled import Array
+from pgtorch.envs.sources import World, is_file, open_world
+from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
+from pgtorch.metrics import Metric
+from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
+from pgtorch.records import checkpoint
+from pgtorch.records.assembly import metric_of
+from pgtorch.records.folder import CHECKPOINT, WORLD, read_config, read_metrics, read_summary, read_world
+from pgtorch.records.settings import Settings
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `load_run` finds. A run recorded minimally has no world or policy, and one with no model no world."""
+
+    config: Settings
+    world: TabularMDP | None
+    policy: nn.Module | None  # at the latest checkpoint
+    history: dict[str, Array]  # the columns of metrics.csv
+    summary: dict[str, Any] | None  # None until the run has finished
+
+    @property
+    def metric(self) -> Metric:
+        return metric_of(self.config)
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """A run's config, world, policy and history, whether it has finished or not."""
+    path = Path(folder)
+    config, policy = read_config(path), None
+    if (path / CHECKPOINT).exists():
+        state = checkpoint.load(path / CHECKPOINT)["policy"]
+        if "logits" in state:
+            policy = SoftmaxPolicy(*state["logits"].shape)
+        elif "weights" in state:
+            policy = LinearSoftmaxPolicy(state["features"])
+        else:
+            policy = MLPPolicy(state["features"], *state["outer"].shape[::-1], generator=torch.Generator())
+        policy.load_state_dict(state)
+    return Run(config, read_world(path), policy, read_metrics(path), read_summary(path))
+
+
+def trained_policy(folder: Path) -> tuple[Run, torch.Tensor]:
+    """A run that has a policy, and its `pi`."""
+    run = load_run(folder)
+    if run.policy is None:
+        cause = "was recorded minimally" if run.config.record == "minimal" else f"has no {CHECKPOINT}"
+        raise InputError(f"{folder} {cause}, so it holds no policy.")
+    return run, run.policy().detach()
+
+
+def world_of(folder: Path, settings: Settings, real: bool) -> World:
+    """The world that a run was trained in. Only if it must be `real`, or has no model, is its environment made."""
+    mdp = read_world(folder)
+    if mdp is not None and (is_file(settings.env) or not real):
+        note = (read_summary(folder) or {}).get("note", "")
+        return replace(World.of(mdp, settings.env_kwargs), note=note)
+    if mdp is None and is_file(settings.env):
+        raise InputError(f"{folder} has no {WORLD}, and {settings.env} may have changed since the run began.")
+    world = open_world(settings.env, settings.env_kwargs)
+    if mdp is not None and (world.mdp is None or not _same(mdp, world.mdp)):
+        raise InputError(f"{settings.env} is no longer the world that {folder} was trained in.")
+    return world
+
+
+def _same(a: TabularMDP, b: TabularMDP) -> bool:
+    return all(x.shape == y.shape and np.allclose(x, y, rtol=1e-12, atol=0) for x, y in zip(a.table, b.table, strict=True))

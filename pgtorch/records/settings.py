@@ -1,0 +1,194 @@
+"""Every setting of a run. This module stays free of PyTorch, so that `--help` is quick."""
+
+import ast
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+
+import tyro
+
+from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.disk import read_text
+
+_MAX_TOML_BYTES = 16 * 2**20
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def parse_value(text: str) -> Any:
+    """A number, a boolean, None or a list if the text is one, and otherwise the text."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(text)
+            json.dumps(value)  # `...` is a Python literal, but here it is a row of a map
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            continue
+        return list(value) if isinstance(value, tuple) else value
+    return text
+
+
+def _parse_pairs(pairs: list[str]) -> dict[str, Any]:
+    for pair in pairs:
+        if not pair.partition("=")[0].replace("-", "_").isidentifier() or "=" not in pair:
+            raise ValueError(f"{pair!r} is not KEY=VALUE")
+    return {key.replace("-", "_"): parse_value(value) for key, _, value in (pair.partition("=") for pair in pairs)}
+
+
+Pairs = Annotated[
+    dict[str, Any],
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="KEY=VALUE ...",
+        instance_from_str=_parse_pairs,
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda pairs: [f"{key}={json.dumps(value, default=str)}" for key, value in pairs.items()],
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a run does. The same settings give the same run."""
+
+    env: str = "pgtorch/GridWorld-v0"
+    """The world: a Gymnasium id such as FrozenLake-v1 or module:Env-v0, a map (.txt, .csv, .tsv), or .npz arrays."""
+    env_kwargs: Pairs = field(default_factory=dict)
+    """Arguments of the world, as in `layout=maze size=31` or `is_slippery=false map_name=8x8`."""
+    metric: Literal["value", "reward"] = "value"
+    """What to maximise: the average (discounted) value, or the average reward per step."""
+    gamma: float = 0.9
+    """The discount of the average value, from 0 to 1."""
+    weights: int | Literal["initial", "uniform", "stationary"] = "initial"
+    """The states that the average value averages over: one by its index, or a distribution by its name."""
+    entropy: float = 0.0
+    """The weight of an entropy bonus. The gap is then measured to the regularised optimum."""
+    policy: Literal["table", "linear", "mlp"] = "table"
+    """One logit for each state and action, a linear function of features, or a small network."""
+    init_scale: float = 0.0
+    """The standard deviation of the first logits; 0 starts from the uniform policy."""
+    gradient: str = "exact"
+    """Where the gradient comes from: exact, reinforce, or your own module:name."""
+    gradient_kwargs: Pairs = field(default_factory=dict)
+    """Arguments of your own estimator; for reinforce, baseline=false or discount_steps=false."""
+    episodes: int = 64
+    """The episodes that reinforce samples for each update."""
+    horizon: int | None = None
+    """The most steps in an episode. By default, until gamma^t is 1e-8 (at most 100,000), or 1,000 in the long run."""
+    trace_decay: float = 0.97
+    """The trace of reinforce for the average reward or stationary weights: nearer 1, less bias and more noise."""
+    sampler: Literal["auto", "env"] = "auto"
+    """reinforce samples from the world's table if it has one; env makes it call env.step regardless."""
+    optimizer: str = "adam"
+    """How a gradient becomes a step: adam, sgd, natural, or your own module:name."""
+    optimizer_kwargs: Pairs = field(default_factory=dict)
+    """Arguments of the optimiser. For a table with exact gradients, adam defaults to betas=[0.9,0.9] eps=1e-30
+    (without entropy) and natural to growth=1.1; growth=1 keeps its step constant."""
+    lr: float | None = None
+    """The learning rate. By default adam has 0.1 for a table with exact gradients, and otherwise 0.05."""
+    updates: int = 1000
+    """How many steps to take."""
+    seed: int = 0
+    """The seed of the first logits and of all sampling."""
+    record: Literal["full", "minimal"] = "full"
+    """minimal writes only config.toml, metrics.csv and summary.json."""
+
+    def __post_init__(self) -> None:
+        for name, hint in _HINTS.items():
+            if not _fits(value := getattr(self, name), hint):
+                raise InputError(f"{name} must be {_describe(hint)}, not {value!r}.")
+        for name, high in (("gamma", 1), ("trace_decay", 1), ("entropy", inf), ("init_scale", inf), ("lr", inf)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check_number(name, value, 0, high))
+        for name, low in (("episodes", 1), ("horizon", 1), ("updates", 0), ("seed", 0)):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value, low, 2**62 if value > 2**62 else inf)
+        for name, known in (("gradient", ("exact", "reinforce")), ("optimizer", ("adam", "sgd", "natural"))):
+            if (value := getattr(self, name)) not in known and not re.fullmatch(r"[^:]+:\w+", value):
+                raise InputError(f"{name} must be {', '.join(known)} or module:name, not {value!r}.")
+
+    @property
+    def seedless(self) -> bool:
+        """Whether nothing in the run is drawn at random."""
+        return self.gradient == "exact" and not self.init_scale and self.policy != "mlp" and ":" not in self.optimizer
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """These settings with others, by name. Dotted names such as `env_kwargs.seed` set one argument."""
+        values = {name: getattr(self, name) for name in _HINTS}
+        for key, value in sorted(changes.items(), key=lambda item: "." in item[0]):
+            name, dot, inner = key.partition(".")
+            name = name.replace("-", "_")
+            check_key(name, _HINTS)
+            if dot and not isinstance(values[name], dict):
+                raise InputError(f"{key} is not a setting: {name} has no parts.")
+            values[name] = {**values[name], inner: value} if dot else value
+            if isinstance(values[name], dict):  # TOML has no null
+                values[name] = {k: None if v == "None" else v for k, v in values[name].items()}
+        return Settings(**values)
+
+    def stored(self) -> dict[str, Any]:
+        """As `config.toml` holds them."""
+        values = {name: getattr(self, name) for name in _HINTS}
+        return {
+            name: {k: "None" if v is None else v for k, v in value.items()} if isinstance(value, dict) else value
+            for name, value in values.items()
+            if value is not None
+        }
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its dotted name."""
+        return flatten({name: getattr(self, name) for name in _HINTS})
+
+
+_HINTS = get_type_hints(Settings)
+
+
+def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in nested.items():
+        flat.update({f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value})
+    return flat
+
+
+def check_key(key: str, known: Iterable[str], kind: str = "key") -> None:
+    if key not in (known := list(known)):
+        near = difflib.get_close_matches(key, known, 1)
+        raise InputError(f"unknown {kind} {key!r}. " + (f"Did you mean {near[0]}?" if near else f"Use {', '.join(known)}."))
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    if get_origin(hint) is Literal:
+        return isinstance(value, str) and value in get_args(hint)
+    if get_origin(hint) is dict:
+        return isinstance(value, dict)
+    if get_args(hint):
+        return any(_fits(value, option) for option in get_args(hint))
+    return not isinstance(value, bool) and isinstance(value, int | float if hint is float else hint)
+
+
+def _describe(hint: Any) -> str:
+    words = {int: "a whole number", float: "a number", str: "text", dict: "a table of arguments"}
+    if (kind := get_origin(hint) or hint) in words:
+        return words[kind]
+    return " or ".join(o if isinstance(o, str) else _describe(o) for o in get_args(hint) if o is not type(None))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, _MAX_TOML_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def read_settings(path: Path) -> Settings:
+    values = read_toml(path)
+    try:
+        return Settings().changed(values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

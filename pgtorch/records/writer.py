@@ -1,0 +1,81 @@
+"""Everything that one seed writes as it trains."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pgtorch.agents.team import Learner
+from pgtorch.disk import replacing
+from pgtorch.envs.sources import World
+from pgtorch.errors import InputError
+from pgtorch.records import checkpoint, folder
+from pgtorch.records.settings import Settings
+
+
+class RunWriter:
+    """Takes a locked folder up where its checkpoint left it. It changes nothing there before the first `save`."""
+
+    def __init__(self, path: Path, settings: Settings, world: World, learner: Learner) -> None:
+        self.path, self.settings, self.world, self.learner = path, settings, world, learner
+        self.update, self.env_steps, self.dashboard = 0, 0, None
+        full = settings.record == "full"
+        if full and ((path / folder.CHECKPOINT).exists() or (path / folder.SUMMARY).exists() or folder.read_metrics(path)):
+            state = checkpoint.load(path / folder.CHECKPOINT)
+            self.update, self.env_steps = state["update"], state["env_steps"]
+            if changed := [k for k, v in state["settings"].items() if k != "updates" and settings.stored().get(k) != v]:
+                raise InputError(f"{changed[0]} in {path / folder.CONFIG} is no longer what the run was trained with.")
+            learner.load_state_dict(state)
+        if self.update > settings.updates:
+            raise InputError(f"{path} has already made {self.update:,} updates, more than {settings.updates:,}.")
+        self.metrics = folder.MetricsFile(path, self.update)
+        if full:
+            from pgtorch.records.dashboard import Dashboard  # light runs need not import TensorBoard
+
+            self.dashboard = Dashboard(path, settings, self.update, world.note)
+
+    def begin(self) -> None:
+        (self.path / folder.SUMMARY).unlink(missing_ok=True)
+        if folder.read_config(self.path) != self.settings:
+            folder.write_config(self.path, self.settings)
+        if self.dashboard:
+            self.save()
+
+    def log(self, row: dict[str, Any]) -> None:
+        self.metrics.add(row)
+        if self.dashboard:
+            self.dashboard.add_row(row)
+
+    def draw(self, pi: Tensor, final: bool = False) -> None:
+        if not self.dashboard:
+            return
+        from pgtorch.records.dashboard import png
+        from pgtorch.records.pictures import pixels, plot_policy
+
+        picture = pixels(plot_policy(self.world.mdp, pi, self.settings.gamma))
+        self.dashboard.add_picture(self.update, picture, 1 if self.world.mdp is None else 3)
+        if final:
+            with replacing(self.path / folder.PICTURE) as file:
+                file.write(png(picture))
+
+    def flush(self) -> None:
+        self.metrics.flush()
+        if self.dashboard:
+            self.dashboard.flush()
+
+    def save(self) -> None:
+        """The logs go first, so that they always reach at least as far as the checkpoint."""
+        self.flush()
+        if self.dashboard:
+            progress = {"update": self.update, "env_steps": self.env_steps, "settings": self.settings.stored()}
+            checkpoint.save(self.path / folder.CHECKPOINT, progress | self.learner.state_dict())
+
+    def finish(self, pi: Tensor, row: dict[str, Any], best: float | None) -> None:
+        self.log(row)
+        self.draw(pi, final=True)
+        if self.dashboard:
+            self.dashboard.finish(self.update)
+        self.flush()
+        results = {"updates": self.update, "env_steps": self.env_steps, "objective": row["objective"]}
+        extras = {"estimate": row.get("estimate"), "note": self.world.note}
+        folder.write_summary(self.path, results | {"optimum": best, "gap": row["gap"]} | {k: v for k, v in extras.items() if v})

@@ -1,0 +1,66 @@
+"""`python -m pgtorch.train`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pgtorch.cli import announcing_compilation, command, parse
+from pgtorch.errors import InputError, check_count
+from pgtorch.records.settings import Settings, read_settings
+
+MAX_SEEDS = 10_000
+_OWNERS = {"env_kwargs": "env", "gradient_kwargs": "gradient", "optimizer_kwargs": "optimizer"}
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    """Train a softmax policy by the exact or the sampled policy gradient, and record the run. For example:
+
+    python -m pgtorch.train --env FrozenLake-v1 --gamma 0.99 --gradient reinforce
+
+    python -m pgtorch.train --env-kwargs layout=maze size=21 --metric reward --optimizer natural
+    """
+
+    out: Path | None = None
+    """The run's folder; by default a new one under runs/. An existing run is never overwritten."""
+    config: Path | None = None
+    """A TOML file with the settings above, such as a run's config.toml. Flags win."""
+    seeds: int | None = None
+    """Train this many seeds, from --seed on, as one batch, each in seed-K/ under --out."""
+    resume: Path | None = None
+    """Go on with this run, or this folder of seeds, to more --updates if given."""
+
+
+@command
+def main(arguments: Sequence[str] | None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = parse(Options, "train", arguments)
+    flags = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
+    if options.resume is not None and (others := sorted(flags - {"resume", "updates"})):
+        raise InputError(f"--resume keeps the run's settings, so it takes --updates but not --{others[0].replace('_', '-')}.")
+    if options.seeds is not None:
+        check_count("seeds", options.seeds, 1, MAX_SEEDS)
+    stored = Settings() if options.config is None else read_settings(options.config)
+    settings = _override(stored, options, flags)
+
+    from pgtorch.commands import training
+
+    with announcing_compilation():
+        if options.resume is not None:
+            return training.resume(options.resume, options.updates if "updates" in flags else None)
+        same_world = options.config is not None and not flags & {"env", "env_kwargs"}
+        return training.start(settings, options.out, options.seeds, options.config if same_world else None)
+
+
+def _override(stored: Settings, options: Options, flags: set[str]) -> Settings:
+    """Flags win. Arguments add to the file's, unless a flag has replaced what they were arguments of."""
+    changes = {name: getattr(options, name) for name in Settings.__dataclass_fields__ if name in flags}
+    for name, owner in _OWNERS.items():
+        kept = changes.get(owner, getattr(stored, owner)) == getattr(stored, owner)
+        changes[name] = (getattr(stored, name) if kept else {}) | changes.get(name, {})
+    return replace(stored, **changes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
