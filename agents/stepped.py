@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.compiled import Array
+from pgtorch.envs.minigrid import NumberedMinigrid
 from pgtorch.envs.toy_text import Env, discrete
 from pgtorch.errors import InputError
 from pgtorch.estimators.reinforce import Scheme, Tally, averaged, log_or_zero
@@ -21,14 +22,16 @@ from pgtorch.solver.chain import checked
 _COPIES = 16
 
 
-def without_time_limit(env: Env) -> Env:
-    """Switch off Gymnasium's `TimeLimit`, which is no part of any metric."""
+def lift_time_limit(env: Env) -> int | None:
+    """Switch off the environment's time limit, which is no part of any metric, and return what it was."""
     layer: Any = env
+    limits = [env.time_limit] if isinstance(env, NumberedMinigrid) else []
     while isinstance(layer, gymnasium.Wrapper):
         if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            limits.append(layer._max_episode_steps)
             layer._max_episode_steps = 2**62
         layer = layer.env
-    return env
+    return min(limits, default=None)
 
 
 class EnvReinforce(Reinforce):
@@ -40,15 +43,24 @@ class EnvReinforce(Reinforce):
 
     def __init__(self, make_env: Callable[[], Env], *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        makers = [lambda: without_time_limit(make_env())] * min(self.episodes, _COPIES)
-        self._envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+        self._envs = SyncVectorEnv(
+            [make_env] * min(self.episodes, _COPIES), autoreset_mode=AutoresetMode.DISABLED
+        )
+        if len({id(env.unwrapped) for env in self._envs.envs}) < self._envs.num_envs:
+            raise InputError("make_env must make a new environment on each call.")
+        for env in self._envs.envs:
+            lift_time_limit(env)
         self.n_states, self._first_state = discrete(self._envs.single_observation_space, "observations")
         self.n_actions, self._first_action = discrete(self._envs.single_action_space, "actions")
 
-    def _sample(self, mdp: Any, pi: Tensor, metric: Metric, scheme: Scheme, center: Array, generator: Generators) -> Tally:
+    def _sample(
+        self, mdp: Any, pi: Tensor, metric: Metric, scheme: Scheme, center: Array, generator: Generators
+    ) -> Tally:
         weights = metric.weights if isinstance(metric, AverageValue) else "initial"
         if not isinstance(weights, str) or weights == "uniform":
-            raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
+            raise InputError(
+                "`env.step` cannot choose the first state, so weights must be initial or stationary."
+            )
         batch, rule = checked(self, pi).numpy(force=True), scheme.rule()
         sums, totals = np.zeros((*batch.shape, 2)), np.zeros((len(batch), 3))
         for member, seed in enumerate(draw_seeds(generator, len(batch))):
@@ -57,7 +69,11 @@ class EnvReinforce(Reinforce):
                 credit = Credit(pairs, rewards + bonus[pairs // self.n_actions], *rule, center.flat[member])
                 total = credit_steps(credit, np.arange(len(pairs)), sums[member].reshape(-1, 2))
                 # The long run is a mean over steps, of which a truncated trajectory has fewer.
-                totals[member] += total * (scheme.horizon / len(pairs) if scheme.long_run else 1), len(pairs), cut
+                totals[member] += (
+                    total * (scheme.horizon / len(pairs) if scheme.long_run else 1),
+                    len(pairs),
+                    cut,
+                )
         return averaged(scheme, self.episodes, sums, *totals.T)
 
     def _play(self, pi: Array, scheme: Scheme, seed: int) -> Iterator[tuple[Array, Array, bool]]:
@@ -74,7 +90,9 @@ class EnvReinforce(Reinforce):
         while left.any():
             states = observations - self._first_state
             if not 0 <= states.min() <= states.max() < self.n_states:
-                raise InputError(f"the environment gave an observation outside its space, among {observations}.")
+                raise InputError(
+                    f"the environment gave an observation outside its space, among {observations}."
+                )
             actions = choose(cumulative[states], random.random(n))
             observations, rewards, terminated, truncated, _ = envs.step(actions + self._first_action)
             over = terminated | truncated

@@ -9,7 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgtorch.agents.loop import Estimator, Record, Update, apply, differentiable, exact, gradient_of, trainable
+from pgtorch.agents.loop import (
+    Estimator,
+    Record,
+    Update,
+    apply,
+    differentiable,
+    exact,
+    gradient_of,
+    trainable,
+)
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.estimators.reinforce import Tally
 from pgtorch.metrics import Metric
@@ -29,7 +38,9 @@ class Learner:
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"generator": self.generator.get_state()} | {n: p.state_dict() for n, p in self._stateful().items()}
+        return {"generator": self.generator.get_state()} | {
+            n: p.state_dict() for n, p in self._stateful().items()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.generator.set_state(state["generator"])
@@ -77,7 +88,9 @@ class _Estimate:
             values, self.tally = Reinforce.together(self.estimators, mdp, pi, metric, generator)  # type: ignore[arg-type]
             return values
         calls = zip(self.estimators, pi, generator, strict=True)
-        results = [differentiable(estimator(mdp, own, metric, generator=g)).sum() for estimator, own, g in calls]
+        results = [
+            differentiable(estimator(mdp, own, metric, generator=g)).sum() for estimator, own, g in calls
+        ]
         tallies = [getattr(estimator, "tally", None) for estimator in self.estimators]
         self.tally = None if tallies[0] is None else Tally(*map(np.concatenate, zip(*tallies, strict=True)))
         return torch.stack(results)
@@ -86,7 +99,9 @@ class _Estimate:
 class _Share(Record):
     def __init__(self, whole: Record, member: int, gradient: Tensor) -> None:
         tally = whole.tally and Tally(*(sums[member : member + 1] for sums in whole.tally))
-        super().__init__(whole.update, whole.pi[member], whole.objective[member], gradient, whole.metric, whole.mdp, tally)
+        super().__init__(
+            whole.update, whole.pi[member], whole.objective[member], gradient, whole.metric, whole.mdp, tally
+        )
         self._whole, self._member = whole, member
 
     @cached_property

@@ -1,6 +1,8 @@
 """What every command shares: flags, clear errors, and a terminal that shows users' text as text."""
 
+import atexit
 import functools
+import gc
 import os
 import sys
 import time
@@ -29,9 +31,15 @@ def tell(text: object) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def parse(options: type[Options], name: str, arguments: Sequence[str] | None, **extra: Any) -> Options:
-    parsed: Options = tyro.cli(options, prog=f"python -m pgtorch.{name}", args=arguments, **extra)
+def parse(options: type[Options], name: str, arguments: Sequence[str] | None) -> Options:
+    parsed: Options = tyro.cli(options, prog=f"python -m pgtorch.{name}", args=arguments)
     return parsed
+
+
+def given_flags(arguments: Sequence[str] | None) -> set[str]:
+    """The options that were spelt out, as opposed to left at their defaults."""
+    words = sys.argv[1:] if arguments is None else arguments
+    return {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
 
 
 def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[..., int]:
@@ -46,6 +54,9 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
+        # Collecting among PyTorch's modules, as they load and again at exit, takes a quarter of a short run.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         try:
             with warnings.catch_warnings():
                 warn_once = functools.cache(lambda text: tell(f"warning: {text}"))
@@ -97,7 +108,9 @@ def progress_bar(total: int, unit: str) -> Iterator[Callable[[int, Callable[[], 
         yield line
         return
     counts = progress.MofNCompleteColumn(), progress.TextColumn(unit), progress.TimeRemainingColumn()
-    with progress.Progress(progress.BarColumn(24), *counts, progress.TextColumn("{task.description}", markup=False)) as bar:
+    with progress.Progress(
+        progress.BarColumn(24), *counts, progress.TextColumn("{task.description}", markup=False)
+    ) as bar:
         task, shown = bar.add_task("", total=total), 0.0
 
         def move(done: int, describe: Callable[[], str]) -> None:

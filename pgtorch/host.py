@@ -64,7 +64,9 @@ def gathered(tensor: Tensor) -> Array:
 
 def batched(cotangent: Tensor) -> bool:
     """Whether a backward pass runs under `vmap` or `is_grads_batched`, so that this tensor has no plain values."""
-    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or torch._C._functorch.is_batchedtensor(cotangent)
+    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or torch._C._functorch.is_batchedtensor(
+        cotangent
+    )
 
 
 def scaled_by(cotangent: Tensor, gradient: Array) -> Tensor:

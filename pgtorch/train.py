@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pgtorch.cli import announcing_compilation, command, parse
+from pgtorch.cli import announcing_compilation, command, given_flags, parse
 from pgtorch.errors import InputError, check_count
 from pgtorch.records.settings import Settings, read_settings
 
@@ -34,11 +34,11 @@ class Options(Settings):
 
 @command
 def main(arguments: Sequence[str] | None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    options = parse(Options, "train", arguments)
-    flags = {word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
+    options, flags = parse(Options, "train", arguments), given_flags(arguments)
     if options.resume is not None and (others := sorted(flags - {"resume", "updates"})):
-        raise InputError(f"--resume keeps the run's settings, so it takes --updates but not --{others[0].replace('_', '-')}.")
+        raise InputError(
+            f"--resume keeps the run's settings, so it takes --updates but not --{others[0].replace('_', '-')}."
+        )
     if options.seeds is not None:
         check_count("seeds", options.seeds, 1, MAX_SEEDS)
     stored = Settings() if options.config is None else read_settings(options.config)

@@ -38,6 +38,13 @@ class Moments:
         return self.mean.new_tensor(self._variance())
 
 
+def check_size(mdp: TabularMDP) -> None:
+    if mdp.n_states > MAX_STATES:
+        raise InputError(
+            f"exact moments take up to {MAX_STATES:,} states, and this MDP has {mdp.n_states:,}."
+        )
+
+
 @torch.no_grad()
 def reinforce_moments(
     mdp: TabularMDP,
@@ -55,8 +62,7 @@ def reinforce_moments(
     `horizon` may be `math.inf`: in the long run that gives the limit of the mean. The variance needs it, and
     fixed weights, and no entropy bonus.
     """
-    if mdp.n_states > MAX_STATES:
-        raise InputError(f"exact moments take up to {MAX_STATES:,} states, and this MDP has {mdp.n_states:,}.")
+    check_size(mdp)
     endless, given, pi = horizon == math.inf, pi, one_policy(mdp, pi)
     scheme = Scheme.of(metric, None if endless else horizon, trace_decay, discount_steps)  # type: ignore[arg-type]
     baseline = spread_over("baseline", 0.0 if baseline is None else baseline, (mdp.n_states,))
@@ -87,7 +93,9 @@ def _lifetime_visits(mdp: TabularMDP, pi: Tensor, start: Tensor, what: str) -> T
     try:
         return discounted_occupancy(mdp, pi, 1.0, start)
     except InputError:
-        raise InputError(f"{what} with horizon=math.inf needs a policy that terminates, or it diverges.") from None
+        raise InputError(
+            f"{what} with horizon=math.inf needs a policy that terminates, or it diverges."
+        ) from None
 
 
 def _endless(
@@ -102,13 +110,19 @@ def _endless(
         visits = _lifetime_visits(mdp, pi, start, "the mean without γᵗ")
     elif scheme.fade == 1:
         metric(mdp, pi)  # raises unless the total reward is defined; then endless visits have no advantage
-        visits = Chain(mdp, pi[None], 1.0).system.visits(torch.cat([start, start.new_zeros(1)])[None]).plain()[0, :-1]
+        visits = (
+            Chain(mdp, pi[None], 1.0)
+            .system.visits(torch.cat([start, start.new_zeros(1)])[None])
+            .plain()[0, :-1]
+        )
     else:
         visits = discounted_occupancy(mdp, pi, scheme.fade, start)
     return visits, advantages(mdp, pi, AverageValue(scheme.decay, entropy=metric.entropy))
 
 
-def _cut(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, entropy: float, center: float) -> tuple[Tensor, Tensor]:
+def _cut(
+    mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, entropy: float, center: float
+) -> tuple[Tensor, Tensor]:
     """N(s) = Σ_{t<H} ωᵗ Pr(S_t = s), and the expected returns after each pair, summed with those weights.
 
     Those need M(s, x) = Σ_{t+k<H−1} ωᵗ Pr(S_t = s) ((λP)ᵏ r)(x), since a later step has less time left. With
@@ -124,10 +138,19 @@ def _cut(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, entropy: fl
     for bit in f"{scheme.horizon - 1:b}":
         forward, backward = scheme.fade**steps * power, scheme.decay**steps * power
         both = forward @ both + both @ backward + visits[:, None] * values
-        visits, values, power, steps = visits + forward @ visits, values + values @ backward, power @ power, 2 * steps
+        visits, values, power, steps = (
+            visits + forward @ visits,
+            values + values @ backward,
+            power @ power,
+            2 * steps,
+        )
         if bit == "1":
             visits, values = start + scheme.fade * moves @ visits, paid + scheme.decay * values @ moves
-            both, power, steps = start[:, None] * values + scheme.fade * moves @ both, moves @ power, steps + 1
+            both, power, steps = (
+                start[:, None] * values + scheme.fade * moves @ both,
+                moves @ power,
+                steps + 1,
+            )
     visits = start + scheme.fade * moves @ visits
     later = _then(mdp, both.numpy())[mdp.state, _heads(mdp)]
     future = torch.from_numpy(np.bincount(mdp.pair, table.probability * later).reshape(n, -1))
@@ -158,7 +181,9 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
     def inverse(discount: float) -> Array:
         """K, [S + 1, S]. The last row is for what follows a terminating outcome."""
         system = Chain(mdp, pi[None], discount).system
-        return np.hstack([system.values(unit[None]).numpy().T for unit in torch.eye(n + 1, dtype=pi.dtype)[:n]])
+        return np.hstack(
+            [system.values(unit[None]).numpy().T for unit in torch.eye(n + 1, dtype=pi.dtype)[:n]]
+        )
 
     def expected(by_outcome: Array) -> Array:
         return np.bincount(mdp.pair, table.probability * by_outcome).reshape(n, -1)
@@ -180,5 +205,7 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
     back, back_discounted = omega * inverse(omega), omega * gamma * inverse(omega * gamma)
     paid_between = back_discounted @ paying @ back
     alpha, beta = scored(q - b[:, None]), scored(q_square - b[:, None] * q)
-    later_step = expected(((rho - b[s]) * back[head, s] + paid_between[head, s]) * alpha + back_discounted[head, s] * beta)
+    later_step = expected(
+        ((rho - b[s]) * back[head, s] + paid_between[head, s]) * alpha + back_discounted[head, s] * beta
+    )
     return float(start.numpy() @ inverse(omega**2)[:n] @ (policy * (same_step + 2 * later_step)).sum(-1))

@@ -117,7 +117,9 @@ def pick(urns: Urns, k: int, draw: np.uint64) -> int:
     first = at(urns.first, k)
     slot, fraction = _scale(draw, first[1] - first[0])
     slot += first[0]
-    entry: int = at(urns.entries, 2 * slot)[int(np.int64(fraction >> np.uint64(11)) * 2.0**-53 >= at(urns.keep, slot)[0])]
+    entry: int = at(urns.entries, 2 * slot)[
+        int(np.int64(fraction >> np.uint64(11)) * 2.0**-53 >= at(urns.keep, slot)[0])
+    ]
     return entry
 
 
@@ -180,7 +182,9 @@ def tally_episodes(
 
 
 @lean_kernel
-def record_episodes(walk: Walk, first: int, stop: int, trail: Array, cursor: Array, outcomes: Array, last: Array) -> None:
+def record_episodes(
+    walk: Walk, first: int, stop: int, trail: Array, cursor: Array, outcomes: Array, last: Array
+) -> None:
     """Play episodes into `outcomes` [episodes, horizon], and the states where they stop into `last`."""
     for episode in range(first, stop, LANES):
         lanes = min(LANES, stop - episode)

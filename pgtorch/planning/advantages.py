@@ -23,7 +23,9 @@ class Comparison(NamedTuple):
 
 
 @torch.no_grad()
-def compare(mdp: TabularMDP, pi: Tensor, gamma: float | None, entropy: float) -> tuple[Comparison | None, Comparison]:
+def compare(
+    mdp: TabularMDP, pi: Tensor, gamma: float | None, entropy: float
+) -> tuple[Comparison | None, Comparison]:
     """How actions change the gain, if several closed classes let them, and then the value or (γ = None) the bias."""
     chain = Chain(mdp, pi, "long run" if gamma is None else gamma, entropy)
     scale = float(chain.reward.abs().max()) + entropy
@@ -31,7 +33,11 @@ def compare(mdp: TabularMDP, pi: Tensor, gamma: float | None, entropy: float) ->
     def comparison(sources: Tensor, rewards: Tensor | float, steps: Tensor, floor: float) -> Comparison:
         q, values = chain.expected(rewards + steps), chain.system.values(sources)
         q = q - q.gather(-1, chain.pi.argmax(-1, True))
-        size = chain.expected(abs(rewards) + steps.abs()) + floor + (1 - chain.gamma) * values[:, :-1, None].abs().nan_to_num()
+        size = (
+            chain.expected(abs(rewards) + steps.abs())
+            + floor
+            + (1 - chain.gamma) * values[:, :-1, None].abs().nan_to_num()
+        )
         return Comparison(q - (chain.pi * q).sum(-1, True), NOISE * size + 1e-300, values)
 
     if gamma is not None:

@@ -82,7 +82,9 @@ def _iterate(mdp: TabularMDP, moves: Moves, gamma: float | None, allowed: Array,
     raise RunError(f"policy iteration did not settle in {_MAX_ITERATIONS:,} steps.")
 
 
-def _iterate_softly(mdp: TabularMDP, gamma: float | None, entropy: float, allowed: Tensor, pi: Tensor) -> Tensor:
+def _iterate_softly(
+    mdp: TabularMDP, gamma: float | None, entropy: float, allowed: Tensor, pi: Tensor
+) -> Tensor:
     """π ← softmax(q / τ), which is Newton's method on the soft Bellman equation."""
     for _ in range(_MAX_ITERATIONS):
         by_gain, by_value = _compare(mdp, pi, gamma, entropy, allowed)

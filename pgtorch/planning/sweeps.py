@@ -38,7 +38,9 @@ def _benefit(moves: Moves, advantage: Array, rise: Array, gamma: float, pair: in
 
 
 @kernel
-def improve(moves: Moves, advantage: Array, noise: Array, values: Array, gamma: float, actions: Array) -> bool:
+def improve(
+    moves: Moves, advantage: Array, noise: Array, values: Array, gamma: float, actions: Array
+) -> bool:
     """Switch each state to a clearly better action, and say whether any did. Arrays by pair are flat.
 
     States go in order of their new value, as in Dijkstra's method, and each counts on the `rise` in value of
@@ -46,7 +48,9 @@ def improve(moves: Moves, advantage: Array, noise: Array, values: Array, gamma: 
     """
     n, changed = moves.n_actions, False
     rise, done = np.zeros(len(actions) + 1), np.zeros(len(actions), np.bool_)
-    queue = [(-values[p // n] - advantage[p], p // n) for p in range(len(advantage)) if advantage[p] > noise[p]]
+    queue = [
+        (-values[p // n] - advantage[p], p // n) for p in range(len(advantage)) if advantage[p] > noise[p]
+    ]
     heapq.heapify(queue)
     while queue:
         s = heapq.heappop(queue)[1]

@@ -18,14 +18,13 @@ from pgtorch.envs.tabular import COLOURS, paint
 from pgtorch.errors import InputError, check_number
 from pgtorch.estimators.bias import one_policy
 from pgtorch.mdp import Grid, TabularMDP
+from pgtorch.records.figures import PALETTE
 from pgtorch.values import state_values, stationary_distribution
 
 _ARROWS_UP_TO, _NUMBERS_UP_TO = 41, 8  # cells along the longer side
 _ARROW = np.array([(0, -0.07), (0.6, -0.07), (0.55, -0.24), (1, 0), (0.55, 0.24), (0.6, 0.07), (0, 0.07)])
 _DISC = 0.4 * np.stack([np.cos(angles := np.linspace(0, 2 * np.pi, 16)), np.sin(angles)], -1)
 _MOVES = {(-1, 0): "up", (0, 1): "right", (1, 0): "down", (0, -1): "left", (0, 0): "stay"}
-#: Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 
 
 def values_or_nan(mdp: TabularMDP, pi: Tensor, gamma: float) -> Array:
@@ -77,7 +76,14 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
     for index, (title, numbers) in enumerate(zip(titles, (values, shares), strict=True), 1):
         axes, place = panel(index, title + (": undefined" if np.isnan(numbers).all() else ""))
         if grid is None:
-            axes.stairs(numbers, np.arange(len(numbers) + 1) - 0.5, fill=True, color=PALETTE[0], linewidth=0.5, edgecolor=PALETTE[0])
+            axes.stairs(
+                numbers,
+                np.arange(len(numbers) + 1) - 0.5,
+                fill=True,
+                color=PALETTE[0],
+                linewidth=0.5,
+                edgecolor=PALETTE[0],
+            )
             _label(axes, "")
         else:
             colour_bar(_draw_numbers(axes, grid, numbers, shares=index == 2), place)
@@ -114,13 +120,22 @@ def _draw_policy(axes: Axes, grid: Grid, pi: Array) -> None:
         key = {name: np.divide(COLOURS[cell], 255) for name, cell in kinds.items() if cell in cells}
     else:
         colours = to_rgba_array(np.resize(PALETTE[:5], len(grid.moves)))[:, :3]
-        picture[rows, columns] = 255 * np.where(np.ptp(pi, axis=-1)[:, None] < 0.01, 0.9, colours[pi.argmax(-1)])
+        picture[rows, columns] = 255 * np.where(
+            np.ptp(pi, axis=-1)[:, None] < 0.01, 0.9, colours[pi.argmax(-1)]
+        )
         key = {_MOVES.get(move, str(move)): colour for move, colour in zip(grid.moves, colours, strict=True)}
         key["undecided"] = np.full(3, 0.9)
     axes.imshow(picture)
     _frame(axes, cells)
     handles = [Patch(color=colour, label=name) for name, colour in key.items()]
-    axes.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.02), ncols=3, frameon=False, columnspacing=1)
+    axes.legend(
+        handles=handles,
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.02),
+        ncols=3,
+        frameon=False,
+        columnspacing=1,
+    )
 
 
 def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:
@@ -140,7 +155,9 @@ def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:
                 dark = np.dot(colours(scale(number))[:3], (0.3, 0.6, 0.1)) < 0.5
                 text = f"{number:.2f}" if shares else brief(number, np.abs(numbers).max())
                 size = min(10, 56 / max(cells.shape))
-                axes.text(column, row, text, ha="center", va="center", size=size, color="white" if dark else "black")
+                axes.text(
+                    column, row, text, ha="center", va="center", size=size, color="white" if dark else "black"
+                )
     return image
 
 

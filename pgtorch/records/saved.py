@@ -70,10 +70,13 @@ def world_of(folder: Path, settings: Settings, real: bool) -> World:
     if mdp is None and is_file(settings.env):
         raise InputError(f"{folder} has no {WORLD}, and {settings.env} may have changed since the run began.")
     world = open_world(settings.env, settings.env_kwargs)
-    if mdp is not None and (world.mdp is None or not _same(mdp, world.mdp)):
+    if mdp is not None and (world.mdp is None or not same_world(mdp, world.mdp)):
         raise InputError(f"{settings.env} is no longer the world that {folder} was trained in.")
     return world
 
 
-def _same(a: TabularMDP, b: TabularMDP) -> bool:
-    return all(x.shape == y.shape and np.allclose(x, y, rtol=1e-12, atol=0) for x, y in zip(a.table, b.table, strict=True))
+def same_world(a: TabularMDP, b: TabularMDP) -> bool:
+    return all(
+        x.shape == y.shape and np.allclose(x, y, rtol=1e-12, atol=0)
+        for x, y in zip(a.table, b.table, strict=True)
+    )

@@ -68,7 +68,9 @@ def train(runs: Mapping[Path, Settings], world: World, best: float | None) -> Ge
                     yield from _train_team(team, world, best, done)
                     done += len(team) * team[0].settings.updates
     except OSError as error:
-        raise RunError(f"cannot write the run: {error}. Its last checkpoint stays, and --resume goes on from it.") from error
+        raise RunError(
+            f"cannot write the run: {error}. Its last checkpoint stays, and --resume goes on from it."
+        ) from error
 
 
 def _train_team(writers: list[RunWriter], world: World, best: float | None, done: int) -> Iterator[Progress]:

@@ -31,7 +31,9 @@ class Sized(Protocol):
 def check_shape(mdp: Sized, pi: Tensor) -> None:
     if not isinstance(pi, Tensor) or not pi.is_floating_point():
         found = pi.dtype if isinstance(pi, Tensor) else type(pi).__name__
-        raise InputError(f"pi must be a floating-point tensor, not {found}. For a policy module, pass `policy()`.")
+        raise InputError(
+            f"pi must be a floating-point tensor, not {found}. For a policy module, pass `policy()`."
+        )
     if pi.shape[-2:] != (mdp.n_states, mdp.n_actions):
         raise InputError(f"pi must have shape [..., {mdp.n_states}, {mdp.n_actions}], not {list(pi.shape)}.")
 
@@ -109,7 +111,11 @@ class Chain:
         choice, chance = self._links(self.given.detach(), self.probability.detach())
         present = (choice > 0) & (chance > 0)
         rank = np.arange(self.graph.size) if self.dense else self.mdp.derived(analyse).rank
-        self.root = on_host(lambda links: (class_roots(self.graph, links, rank),), present)[0] if roots is None else roots
+        self.root = (
+            on_host(lambda links: (class_roots(self.graph, links, rank),), present)[0]
+            if roots is None
+            else roots
+        )
         self.closed = self.root < self.graph.size
         self.leak = self.leak + (self.root == self.nodes if self.long_run else self.closed)
         self.present = present
@@ -158,7 +164,9 @@ class Chain:
         if self.gamma == 1:
             sources = self.is_state.expand(len(self.pi), -1) if needed is None else pad(needed, (0, 1))
             if gathered(sources & self.undefined).any():
-                self._refuse(self._reached(sources) & self.paying, "keeps paying, so the total reward is undefined")
+                self._refuse(
+                    self._reached(sources) & self.paying, "keeps paying, so the total reward is undefined"
+                )
         return self.system.values(self.rewards())
 
     def occupancy(self, weights: Tensor) -> Tensor:
@@ -182,9 +190,13 @@ class Chain:
     def _within_class(self) -> Tensor:
         """Each closed class's own stationary distribution: the visits between two visits to its root."""
         visits = self.system.visits((self.root == self.nodes).double())
-        visits = (visits * Scaled.of((self.closed & self.is_state).double(), visits.exponent is not None)).normal()
+        visits = (
+            visits * Scaled.of((self.closed & self.is_state).double(), visits.exponent is not None)
+        ).normal()
         totals = visits.collect(self.root, self.graph.size + 1)
-        return (visits / totals.map(lambda sums: torch.where(self.closed, sums.gather(-1, self.root), 1))).plain()
+        return (
+            visits / totals.map(lambda sums: torch.where(self.closed, sums.gather(-1, self.root), 1))
+        ).plain()
 
     def _class_mean(self, values: Tensor) -> Tensor:
         """The stationary mean of `values` in each node's class; 0 at transient nodes."""
@@ -209,8 +221,14 @@ class Chain:
         share = self._within_class.detach()
         slots = share.new_zeros(len(share), self.graph.size + 1)
         most = slots.scatter_reduce(-1, self.root, share, "amax").gather(-1, self.root)
-        roots = slots.long().scatter_reduce(-1, self.root, self.nodes * (share == most), "amax").gather(-1, self.root)
-        return Chain(self.mdp, self.given, "long run", self.entropy, torch.where(self.closed, roots, self.root))
+        roots = (
+            slots.long()
+            .scatter_reduce(-1, self.root, self.nodes * (share == most), "amax")
+            .gather(-1, self.root)
+        )
+        return Chain(
+            self.mdp, self.given, "long run", self.entropy, torch.where(self.closed, roots, self.root)
+        )
 
     def gain_and_bias_sources(self) -> tuple[Tensor, Tensor]:
         """The rewards whose values are the gain g (less a constant) and the bias h = r_π − g + P_π h."""

@@ -40,7 +40,9 @@ def _classes(mdp: TabularMDP) -> tuple[Array, Array]:
     present[0, len(mdp.pair) : -graph.size] = mdp.table.initial[graph.restarts] > 0
     present[0, -1] = not mdp.terminated.any()
     root = class_roots(graph, present, np.arange(graph.size))[0]
-    return root, np.unique(root[reached(graph, present, mdp.table.initial[None] > 0)[0] & (root < graph.size)])
+    return root, np.unique(
+        root[reached(graph, present, mdp.table.initial[None] > 0)[0] & (root < graph.size)]
+    )
 
 
 def reaches_several_classes(mdp: TabularMDP) -> bool:
@@ -56,7 +58,9 @@ def _long_run_roots(mdp: TabularMDP) -> tuple[Array, int]:
 
 
 @inner_kernel
-def _assemble(tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, factor: Array, rewards: Array) -> bool:
+def _assemble(
+    tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, factor: Array, rewards: Array
+) -> bool:
     """Add the states' links to the factor and find r_π + τH. Returns whether this path can take `pi`."""
     (n_states, n_actions), pair, slots = pi.shape, at(pairs, 0), at(tree.slots, 0)
     leaks, starts = at(slots, len(tree.slots) - n_states - 1), at(table.starts, 0)
@@ -80,7 +84,16 @@ def _assemble(tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, fa
 
 
 @inner_kernel
-def _action_values(tree: Tree, graph: Graph, table: Table, pairs: Array, gamma: float, values: Array, rows: Array, result: Array) -> None:
+def _action_values(
+    tree: Tree,
+    graph: Graph,
+    table: Table,
+    pairs: Array,
+    gamma: float,
+    values: Array,
+    rows: Array,
+    result: Array,
+) -> None:
     """q, up to a constant in each state. Near γ = 1 it uses `rows` of differences and never subtracts two values."""
     q, pair, head, x = at(result, 0), at(pairs, 0), at(graph.head, 0), at(values, 0)
     for entry in range(result.size):
@@ -196,7 +209,19 @@ def _first_order(
     def task(first: int, stop: int) -> None:
         own = weights if len(weights) < 2 else weights[first:stop]
         results = value[first:stop], gradient[first:stop]
-        _evaluate(tree, graph, table, mdp.pair, roots, settings, pi[first:stop], own, *results, np.empty(size), blocks)
+        _evaluate(
+            tree,
+            graph,
+            table,
+            mdp.pair,
+            roots,
+            settings,
+            pi[first:stop],
+            own,
+            *results,
+            np.empty(size),
+            blocks,
+        )
 
     spread(task, len(pi), analysis.work)
     return value, gradient

@@ -27,7 +27,9 @@ def graph_of(mdp: TabularMDP) -> Graph:
     restarts = np.arange(hub) if mdp.live else np.flatnonzero(mdp.table.initial)
     restarts = restarts if mdp.terminated.any() else restarts[:0]
     tail = np.concatenate([mdp.state, np.full(len(restarts), hub), np.arange(hub + 1)])
-    head = np.concatenate([np.where(mdp.terminated, hub, mdp.next_state), restarts, np.full(hub + 1, hub + 1)])
+    head = np.concatenate(
+        [np.where(mdp.terminated, hub, mdp.next_state), restarts, np.full(hub + 1, hub + 1)]
+    )
     return Graph(hub + 1, tail, head, restarts)
 
 

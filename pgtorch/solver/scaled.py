@@ -50,7 +50,9 @@ class Scaled:
         if self.exponent is None or other.exponent is None:
             return Scaled(self.mantissa + other.mantissa)
         top = torch.maximum(self.exponent, other.exponent)
-        return Scaled(self.mantissa * (self.exponent - top).exp2() + other.mantissa * (other.exponent - top).exp2(), top)
+        return Scaled(
+            self.mantissa * (self.exponent - top).exp2() + other.mantissa * (other.exponent - top).exp2(), top
+        )
 
     def __mul__(self, other: "Scaled") -> "Scaled":
         plain = self.exponent is None or other.exponent is None

@@ -18,7 +18,14 @@ from pgtorch.compiled import Array, lean_kernel, spread
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.analysis import Tree, analyse
 from pgtorch.solver.arithmetic import add, binary_exponent, pack, unpack
-from pgtorch.solver.elimination import absorb_flows, backward, differences, eliminate, forward, link_difference
+from pgtorch.solver.elimination import (
+    absorb_flows,
+    backward,
+    differences,
+    eliminate,
+    forward,
+    link_difference,
+)
 from pgtorch.solver.graph import graph_of
 from pgtorch.solver.scaled import NOTHING, Scaled
 
@@ -44,7 +51,9 @@ def _solve_each(tree: Tree, factors: Array, vectors: Array, transposed: bool) ->
 
 
 @lean_kernel
-def _differences_each(tree: Tree, factors: Array, vectors: Array, result: Array, rows: Array, scratch: Array) -> None:
+def _differences_each(
+    tree: Tree, factors: Array, vectors: Array, result: Array, rows: Array, scratch: Array
+) -> None:
     for member in range(len(factors)):
         forward(tree, factors[member], vectors[member], np.bool_(False))
         differences(tree, factors[member], vectors[member], rows, scratch)
@@ -53,7 +62,9 @@ def _differences_each(tree: Tree, factors: Array, vectors: Array, result: Array,
 
 
 @lean_kernel
-def _flows_each(tree: Tree, factors: Array, vectors: Array, flows: Array, placed: Array, scratch: Array) -> None:
+def _flows_each(
+    tree: Tree, factors: Array, vectors: Array, flows: Array, placed: Array, scratch: Array
+) -> None:
     for member in range(len(factors)):
         placed[:] = 0
         _place(tree, flows[member], placed)
@@ -140,9 +151,13 @@ class SparseSystem:
     def visits(self, sources: Tensor) -> Scaled:
         scale = np.zeros_like(self.unscaled)
         visits = _Visits.apply(self.weights, sources, None, self, scale, True)
-        return Scaled(visits, torch.from_numpy(scale[:, :-1]) if any(group.wide for group in self.groups) else None)
+        return Scaled(
+            visits, torch.from_numpy(scale[:, :-1]) if any(group.wide for group in self.groups) else None
+        )
 
-    def run(self, name: str, vector: Tensor, scale: Array, *, flows: Tensor | None = None, choose: bool = False) -> Tensor:
+    def run(
+        self, name: str, vector: Tensor, scale: Array, *, flows: Tensor | None = None, choose: bool = False
+    ) -> Tensor:
         """Apply one of the factors' methods to each group of members."""
         padded = self.unscaled.copy()
         padded[:, :-1] = vector.numpy(force=True)
@@ -195,7 +210,13 @@ class _Differences(torch.autograd.Function):
 class _Visits(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, weights: Tensor, sources: Tensor, flows: Tensor | None, system: SparseSystem, scale: Array, choose: bool
+        ctx: Any,
+        weights: Tensor,
+        sources: Tensor,
+        flows: Tensor | None,
+        system: SparseSystem,
+        scale: Array,
+        choose: bool,
     ) -> Tensor:
         visits = system.run("visits", sources, scale, flows=flows, choose=choose)
         ctx.save_for_backward(weights, visits)

@@ -1,0 +1,62 @@
+"""`python -m pgtorch.audit`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from pgtorch.cli import announcing_compilation, command, given_flags, parse
+from pgtorch.errors import InputError
+from pgtorch.records.settings import Pairs, Settings
+
+_WORLD = ("env", "env_kwargs", "gamma", "weights", "init_scale")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Measure REINFORCE and its common variants against the exact gradient, in a world or at a saved run's policy."""
+
+    run: tyro.conf.Positional[Path | None] = None
+    """A run's folder: audit its latest policy, in its world."""
+    env: str = Settings.env
+    """The world, as for train. It may have up to 1,000 states."""
+    env_kwargs: Pairs = field(default_factory=dict)
+    """Arguments of the world."""
+    gamma: float = Settings.gamma
+    """The discount of the average value."""
+    weights: int | Literal["initial", "uniform"] = "initial"
+    """The states that the average value averages over."""
+    init_scale: float = 0.0
+    """The standard deviation of the policy's logits; 0 is the uniform policy."""
+    episodes: int = 10_000
+    """The episodes sampled for each estimator, in 100 batches."""
+    horizon: int | None = None
+    """The horizon of the estimator that is cut short; by default 1 / (1 - gamma), and at most 100."""
+    trace_decays: tuple[float, ...] = (0.5, 0.9, 0.97, 0.99, 0.999)
+    """The traces of the estimators of the average reward's gradient."""
+    seed: int = 0
+    """The seed of the logits and of all sampling."""
+    out: Path = Path("audit.png")
+    """The figure: .png, .pdf or .svg."""
+
+
+@command
+def main(arguments: Sequence[str] | None) -> None:
+    options, flags = parse(Options, "audit", arguments), given_flags(arguments)
+    if options.run is not None and (clash := sorted(flags & {"env", "env_kwargs", "init_scale"})):
+        raise InputError(
+            f"a run brings its own world and policy, so it takes no --{clash[0].replace('_', '-')}."
+        )
+    changes = {name: getattr(options, name) for name in (*_WORLD, "seed") if name in flags}
+
+    from pgtorch.commands.auditing import audit
+
+    with announcing_compilation():
+        audit(options.run, changes, options.episodes, options.horizon, options.trace_decays, options.out)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

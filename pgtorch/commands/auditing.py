@@ -1,0 +1,138 @@
+"""The audit's table and figure."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pgtorch.cli import say, table
+from pgtorch.envs.sources import open_world
+from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.estimators.audit import BATCHES, Finding, Sampled, examine, variants
+from pgtorch.estimators.moments import check_size
+from pgtorch.metrics import AverageValue
+from pgtorch.records.assembly import build_policy, seeded
+from pgtorch.records.figures import PALETTE, check_figure_name, save_figure
+from pgtorch.records.saved import trained_policy
+from pgtorch.records.settings import Settings
+
+_HEADER = ["", "horizon", "bias", "sampled", "H=∞", "angle", "sampled", "variance", "sampled", "episodes"]
+_KEY = """\
+bias      the norm of the mean error, over the gradient's norm; H=∞ is the same with no horizon
+angle     between the mean and the gradient
+variance  of one episode, over the gradient's squared norm; - where there is no closed form
+episodes  needed for a root-mean-square error of 10%; never if the bias alone is more
+sampled   the figure to its left from {episodes:,} episodes, with a 95% interval; noise inflates bias and angle"""
+
+
+def audit(
+    run: Path | None,
+    changes: dict[str, Any],
+    episodes: int,
+    short: int | None,
+    traces: tuple[float, ...],
+    out: Path,
+) -> None:
+    check_figure_name(out)
+    episodes = BATCHES * math.ceil(check_count("episodes", episodes) / BATCHES)
+    traces = tuple(check_number("a trace decay", trace, 0, 1) for trace in traces)
+    if run is None:
+        settings = Settings().changed(changes)
+        world = open_world(settings.env, settings.env_kwargs)
+        mdp, note, pi = world.mdp, world.note, build_policy(settings, world, seeded(settings.seed))().detach()
+        subject = (
+            f"logits of deviation {settings.init_scale:g}" if settings.init_scale else "the uniform policy"
+        )
+    else:
+        saved, pi = trained_policy(run)
+        mdp, note, subject = saved.world, f"{run} has no exact model.", f"the policy of {run}"
+        settings = saved.config.changed(changes)
+    if mdp is None:
+        raise InputError(f"{note} An audit needs the exact gradient.")
+    check_size(mdp)
+    value = AverageValue(settings.gamma, "initial" if settings.weights == "stationary" else settings.weights)
+    short = round(1 / max(1 - value.gamma, 0.01)) if short is None else check_count("horizon", short)
+    generator = seeded(settings.seed + 1)
+    findings = [
+        examine(name, mdp, pi, metric, options, episodes, generator)
+        for name, metric, options in variants(mdp, pi, value, short, traces)
+    ]
+    titles = f"Average value, gamma {value.gamma:.12g}, weights {value.weights}", "Average reward, by trace"
+    parts = {
+        title: [f for f in part if f]
+        for title, part in zip(titles, (findings[:4], findings[4:]), strict=True)
+    }
+    if not any(findings):
+        raise InputError("the true gradients are 0 at this policy, so no error can be measured against them.")
+    say(f"{settings.env} at {subject}; gradients by tabular logits")
+    for title, part in parts.items():
+        say(f"\n{title}\n" + (table(_HEADER, list(map(_row, part))) if part else "The true gradient is 0."))
+    say("\n" + _KEY.format(episodes=episodes))
+    if max(f.episodes_needed if f.bias < 0.1 else f.sampled_variance.value for f in findings if f) > 1e12:
+        say(
+            "\nThe true gradient is tiny here, as it is near a deterministic policy, so relative errors are huge."
+        )
+    save_figure(_figure([f for f in findings if f], f"{settings.env}, {subject}"), out)
+    say(f"\nSaved {out}")
+
+
+def _short(number: float, unit: str = "") -> str:
+    return f"{number:,.0f}{unit}" if 1000 <= number < 1e7 else f"{number:.3g}{unit}"
+
+
+def _row(f: Finding) -> list[str]:
+    def interval(sampled: Sampled, scale: float, unit: str) -> str:
+        value, low, high = (scale * number for number in sampled)
+        return f"{_short(value, unit)} [{_short(low)}, {_short(high)}]"
+
+    def share(number: float) -> str:
+        return _short(round(100 * number, 3), "%")
+
+    return [
+        *(f.name, f"{f.horizon:,}", share(f.bias), interval(f.sampled_bias, 100, "%")),
+        "diverges" if f.endless_bias is None else share(f.endless_bias),
+        *(_short(round(f.angle, 2), "°"), interval(f.sampled_angle, 1, "°")),
+        *("-" if f.variance is None else _short(f.variance), interval(f.sampled_variance, 1, "")),
+        "never" if f.episodes_needed == math.inf else _short(f.episodes_needed),
+    ]
+
+
+def _figure(findings: list[Finding], title: str) -> Figure:
+    figure = Figure(figsize=(11, 1.6 + 0.32 * len(findings)), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    *panels, last = figure.subplots(1, 4, sharey=True)
+    labels = "Bias / ‖∇J‖", "Angle to ∇J (degrees)", "Variance / ‖∇J‖²"
+    for axes, name, label in zip(panels, ("bias", "angle", "variance"), labels, strict=True):
+        for y, finding in enumerate(findings):
+            value, low, high = getattr(finding, f"sampled_{name}")
+            spans = [[max(value - low, 0)], [max(high - value, 0)]]
+            sampled = axes.errorbar(value, y + 0.17, xerr=spans, fmt=".", color=PALETTE[1], capsize=2)
+            (exact,) = axes.plot(
+                np.array(getattr(finding, name), float), y - 0.1, "D", color=PALETTE[0], markersize=5
+            )
+        axes.set(xlabel=label)
+    panels[0].set_xscale("symlog", linthresh=0.1)
+    panels[0].set_xlim(left=-0.008)
+    panels[2].set_xscale("log" if any(f.sampled_variance.value for f in findings) else "linear")
+    needed = [f.episodes_needed if f.episodes_needed < math.inf else 0 for f in findings]
+    bars = last.barh(range(len(findings)), needed, color=PALETTE[4], height=0.6)
+    last.set(xlabel="Episodes for 10% error", xscale="symlog", xlim=(0, 30 * max(*needed, 1)))
+    last.bar_label(bars, [_short(n) if n else "never" for n in needed], padding=3)
+    last.set_yticks(
+        range(len(findings)),
+        [f"{'∇r̄' if 'β' in f.name else '∇v̄'}: {f.name}, H = {f.horizon:,}" for f in findings],
+    )
+    last.invert_yaxis()
+    for axes in (*panels, last):
+        axes.grid(axis="x", color="0.9")
+        axes.set_axisbelow(True)
+    figure.legend(
+        [exact, sampled],
+        ["exact", "sampled, with its 95% interval"],
+        loc="outside lower center",
+        ncols=2,
+        frameon=False,
+    )
+    return figure

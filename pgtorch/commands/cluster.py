@@ -1,0 +1,60 @@
+"""A sweep's batches on Dask."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pgtorch.commands import jobs
+from pgtorch.envs.sources import is_file, open_world
+from pgtorch.errors import InputError
+from pgtorch.records.folder import locked
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError(
+            '--scheduler needs Dask. Install the cluster extra: pip install ".[cluster]"'
+        ) from None
+    try:
+        client = Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        yield client
+
+
+def run_batches(client: Any, batches: list[jobs.Runs]) -> Iterator[jobs.Outcomes]:
+    """Yield each batch's outcomes once its files are here. Dask runs a lost worker's batches again."""
+    from distributed import as_completed
+
+    firsts = [next(iter(batch.values())) for batch in batches]
+    modules = {
+        name.partition(":")[0] for s in firsts for name in (s.env, s.gradient, s.optimizer) if ":" in name
+    }
+    for module in modules:
+        if (source := Path(module.removesuffix(".py") + ".py")).is_file():
+            client.upload_file(str(source))
+    futures = {}
+    for batch, settings in zip(batches, firsts, strict=True):
+        shipped = open_world(settings.env, settings.env_kwargs).mdp if is_file(settings.env) else None
+        runs = [(each, jobs.pack(path)) for path, each in batch.items()]
+        futures[client.submit(partial(jobs.run_elsewhere, runs, shipped), pure=False)] = batch
+    for future in as_completed(list(futures), loop=client.loop):
+        batch, outcomes = futures.pop(future), {}
+        try:
+            results = future.result()
+        except Exception as error:  # such as a batch that killed every worker that took it
+            results = [(f"{type(error).__name__}: {error}", {})] * len(batch)
+        future.release()
+        for path, (outcome, files) in zip(batch, results, strict=True):
+            outcomes[path] = outcome
+            if files:
+                path.mkdir(parents=True, exist_ok=True)
+                with locked(path):
+                    jobs.unpack(path, files)
+        yield outcomes

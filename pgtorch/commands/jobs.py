@@ -1,0 +1,124 @@
+"""What a sweep's workers do."""
+
+import tempfile
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from pgtorch.cli import announcing_compilation
+from pgtorch.commands.report import warn_if_blind
+from pgtorch.disk import replacing
+from pgtorch.envs.sources import World, is_file, open_world
+from pgtorch.errors import InputError, RunError
+from pgtorch.mdp import TabularMDP
+from pgtorch.records import folder
+from pgtorch.records.assembly import resolve
+from pgtorch.records.saved import same_world
+from pgtorch.records.settings import Settings
+from pgtorch.records.study import Combination
+from pgtorch.records.training import best_value, rehearse, train
+
+Runs: TypeAlias = dict[Path, Settings]
+#: Each run's summary, or why it failed.
+Outcomes: TypeAlias = dict[Path, dict[str, Any] | str]
+Files: TypeAlias = dict[str, bytes]
+
+
+def _failure(error: Exception) -> str:
+    return str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
+
+
+def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str]]:
+    """A combination's runs that are left, the results of those that have finished, and any warnings."""
+    asked = combination.settings
+    try:
+        with announcing_compilation(), warnings.catch_warnings(record=True) as caught:
+            world = open_world(asked.env, asked.env_kwargs)
+            if world.env_kwargs != asked.env_kwargs:
+                raise InputError("map_name=None would draw another map for each run. Give the map as desc.")
+            try:
+                rehearse(asked, world)
+            except InputError:
+                raise
+            except Exception:
+                pass  # not the settings' fault: the runs will fail by themselves, and the rest go on
+            if asked.gamma == 1 or asked.metric == "reward" or asked.weights == "stationary":
+                warn_if_blind(asked, world, best_value(asked, world))
+        left, finished = {}, {}
+        for path, settings in replace(combination, settings=resolve(asked, world)).runs(out).items():
+            if (path / folder.CONFIG).exists():
+                _check_same(path, settings, world)
+            summary = folder.read_summary(path)
+            if summary and summary["updates"] == settings.updates:
+                finished[path] = summary
+            else:
+                left[path] = settings
+    except InputError as error:
+        raise InputError(f"with {combination.label}: {error}" if combination.axes else str(error)) from None
+    return left, dict(finished), [str(warning.message) for warning in caught]
+
+
+def _check_same(path: Path, settings: Settings, world: World) -> None:
+    stored, wanted = folder.read_config(path).flat(), settings.flat()
+    stored["updates"] = max(stored["updates"], settings.updates)
+    differing = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
+    if (
+        is_file(settings.env)
+        and world.mdp
+        and (saved := folder.read_world(path))
+        and not same_world(saved, world.mdp)
+    ):
+        differing.append("world")
+    if differing:
+        raise InputError(f"{path} holds a run with another {differing[0]}. Choose another --out.")
+
+
+def run(runs: Runs, shipped: TabularMDP | None = None) -> Outcomes:
+    """Train seeds as one batch. If that fails, try each alone, so that one failure costs one run."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # `check` has reported them
+            settings = next(iter(runs.values()))
+            world = (
+                World.of(shipped, settings.env_kwargs)
+                if shipped
+                else open_world(settings.env, settings.env_kwargs)
+            )
+            for path, each in runs.items():
+                if not (path / folder.CONFIG).exists():
+                    (path / folder.WORLD).unlink(missing_ok=True)  # from a start that was killed
+                    folder.create(path, each, world)
+            for _ in train(runs, world, best_value(settings, world)):
+                pass
+        return {path: folder.read_summary(path) or {} for path in runs}
+    except Exception as error:  # a user's own estimator may raise anything
+        if len(runs) == 1:
+            return dict.fromkeys(runs, _failure(error))
+        return {path: run({path: each}, shipped)[path] for path, each in runs.items()}
+
+
+def pack(path: Path) -> Files:
+    return {file.name: file.read_bytes() for file in path.glob("[!.]*") if file.is_file()}
+
+
+def unpack(path: Path, files: Files) -> None:
+    """Write a run's files in the order in which a run does, so that being killed here leaves one that resumes."""
+    path.mkdir(parents=True, exist_ok=True)
+    order = {folder.WORLD: 0, folder.CONFIG: 1, folder.CHECKPOINT: 3, folder.SUMMARY: 4}
+    (path / folder.SUMMARY).unlink(missing_ok=True)
+    for name in sorted(files, key=lambda name: order.get(name, 2)):
+        with replacing(path / Path(name).name) as file:
+            file.write(files[name])
+
+
+def run_elsewhere(runs: list[tuple[Settings, Files]], shipped: TabularMDP | None) -> list[tuple[Any, Files]]:
+    """`run` on a worker that shares no disk with the submitter: each folder comes and goes as bytes."""
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        local = {Path(scratch, f"seed-{settings.seed}"): settings for settings, _ in runs}
+        for path, (_, files) in zip(local, runs, strict=True):
+            unpack(path, files)
+        outcomes = run(local, shipped)
+        return [(outcomes[path], pack(path)) for path in local]

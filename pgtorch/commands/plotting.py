@@ -1,0 +1,181 @@
+"""Learning curves from run folders."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pgtorch.cli import printable, say
+from pgtorch.commands.intervals import half_width
+from pgtorch.compiled import Array
+from pgtorch.errors import InputError
+from pgtorch.records.figures import PALETTE, check_figure_name, save_figure
+from pgtorch.records.folder import CONFIG, read_config, read_metrics
+from pgtorch.records.settings import check_key
+from pgtorch.records.study import spelt
+
+_DASHES = ("-", "--", ":", "-.")
+_NAMES = {"update": "Updates", "env_steps": "Environment steps", "gap": "Gap to the optimum"}
+#: A legend names the first of these that tell its curves apart. The rest often follow from them.
+_FIRST = ("env", "metric", "policy", "gradient", "optimizer")
+
+
+class Trace(NamedTuple):
+    settings: dict[str, Any]
+    updates: Array
+    x: Array
+    y: Array
+
+
+class Curve(NamedTuple):
+    label: str
+    x: Array
+    mean: Array
+    spread: Array
+    units: int
+
+
+def read_traces(roots: Sequence[Path], x: str, y: str, relative: bool) -> list[Trace]:
+    folders: dict[Path, Path] = {}
+    for root in roots:
+        if not (found := sorted(config.parent for config in root.rglob(CONFIG))):
+            raise InputError(f"{root} holds no run.")
+        folders |= {folder.resolve(): folder for folder in found}
+    traces, columns = [], dict[str, Any]()
+    for folder in folders.values():
+        history = read_metrics(folder)
+        columns |= history
+        if y in history and not np.isnan(values := history[y]).all():
+            if relative and not abs(values[0]) > 0:
+                raise InputError(
+                    f"{y} starts at {values[0]:g} in {folder}, so --relative cannot divide by it."
+                )
+            traces.append(
+                Trace(
+                    read_config(folder).flat(),
+                    history["update"],
+                    history[x],
+                    values / (values[0] if relative else 1),
+                )
+            )
+    if not traces:
+        check_key(y, columns or [y], "logged value")
+        raise InputError(
+            f"none of these runs has logged {y}." + " With no model, try --y estimate." * (y == "gap")
+        )
+    if len(traces) < len(folders):
+        warnings.warn(
+            f"{len(folders) - len(traces):,} of {len(folders):,} runs have not logged {y}, and are left out.",
+            stacklevel=1,
+        )
+    if not any(trace.x.any() for trace in traces) and x == "env_steps":
+        raise InputError("these runs sampled no environment steps. Plot them against --x update.")
+    return traces
+
+
+def curves_of(traces: list[Trace], over: Sequence[str]) -> list[Curve]:
+    """One curve for each combination of the settings that differ, other than the seed and those averaged `over`."""
+    keys = list(dict.fromkeys([*_FIRST, *(key for trace in traces for key in trace.settings)]))
+    for key in over:
+        check_key(key, keys, "setting")
+    spelling = {key: [spelt(trace.settings.get(key)) for trace in traces] for key in keys}
+    named: list[str] = []
+    groups: list[tuple[str, ...]] = [()] * len(traces)
+    for key in sorted(
+        (key for key in keys if key != "seed" and key not in over),
+        key=lambda key: "." in key and "env" not in key,
+    ):
+        finer = [(*group, value) for group, value in zip(groups, spelling[key], strict=True)]
+        if len(set(finer)) > len(set(groups)):
+            named, groups = [*named, key], finer
+    if (count := len(set(groups))) > len(PALETTE) * len(_DASHES):
+        raise InputError(
+            f"these runs make {count:,} curves, too many to tell apart. Average with --over {named[-1]}."
+        )
+    members: dict[tuple[str, ...], dict[Any, list[Trace]]] = defaultdict(lambda: defaultdict(list))
+    for index, (group, trace) in enumerate(zip(groups, traces, strict=True)):
+        members[group][tuple(spelling[key][index] for key in over or ["seed"])].append(trace)
+    curves = []
+    for group in sorted(members, key=lambda group: list(map(_natural, group))):
+        units = list(members[group].values())
+        runs = [trace for unit in units for trace in unit]
+        shared = reduce(np.intersect1d, [trace.updates for trace in runs])
+        label = ", ".join(
+            f"{key} = {value[:40]}" for key, value in zip(named, group, strict=True) if value != "null"
+        )
+        if any(trace.updates[-1] > shared[-1] for trace in runs):
+            warnings.warn(
+                f"some runs of {label or 'the curve'} are unfinished, so it stops at update {shared[-1]:.0f}.",
+                stacklevel=1,
+            )
+        picked = [[(t.x[keep := np.isin(t.updates, shared)], t.y[keep]) for t in unit] for unit in units]
+        x, y = np.array([np.mean(unit, 0) for unit in picked]).swapaxes(0, 1)
+        curves.append(
+            Curve(label or "default" * bool(named), x.mean(0), y.mean(0), half_width(y), len(units))
+        )
+    return curves
+
+
+def _natural(text: str) -> tuple[float, str]:
+    try:
+        return float(text), ""
+    except ValueError:
+        return np.inf, text
+
+
+def plot(
+    runs: Sequence[Path], y: str, x: str, log_x: bool, log_y: bool, over: Sequence[str], relative: bool, title: str,
+    out: Sequence[Path],
+) -> None:  # fmt: skip
+    if not runs or not out:
+        raise InputError("name at least one run or folder of runs, such as runs, and at least one --out.")
+    for path in out:
+        check_figure_name(path)
+    traces = read_traces(runs, x, y, relative)
+    curves = curves_of(traces, over)
+    if log_y and (
+        not any((c.mean > 0).any() for c in curves)
+        or (y != "gap" and any((c.mean < 0).any() for c in curves))
+    ):
+        raise InputError(f"{y} is not positive, so it cannot go on a logarithmic axis.")
+    figure = Figure(figsize=(5.5, 3.6))
+    axes = figure.subplots()
+    # On a logarithmic axis, a gap that has reached 0 is drawn at the smallest one that has not.
+    floor = min(c.mean[c.mean > 0].min(initial=np.inf) for c in curves) if log_y else -np.inf
+    for index, curve in enumerate(curves):
+        shown, (dash, colour) = curve.x > (0 if log_x else -1), divmod(index, len(PALETTE))
+        at, mean, spread = curve.x[shown], curve.mean[shown].clip(min=floor), curve.spread[shown]
+        label = printable(f"{curve.label} (n = {curve.units})" if curve.units > 1 else curve.label).strip()
+        axes.plot(at, mean, _DASHES[dash], color=PALETTE[colour], label=label, linewidth=1.6)
+        axes.fill_between(
+            at, (mean - spread).clip(min=floor), mean + spread, color=PALETTE[colour], alpha=0.22, linewidth=0
+        )
+    name = _NAMES.get(y, y.replace("_", " ").capitalize()) + ", relative to the first" * relative
+    axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear", xlabel=_NAMES[x])
+    axes.set_ylabel(name, parse_math=False)
+    axes.set_title(printable(title), parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="0.92")
+    if axes.get_legend_handles_labels()[1]:
+        averaged = any(curve.units > 1 for curve in curves)
+        heading = f"Mean and 95% interval over {', '.join(over) or 'seeds'}" if averaged else None
+        legend = axes.legend(
+            title=heading,
+            loc="upper center",
+            bbox_to_anchor=(0.5, -0.17),
+            frameon=False,
+            fontsize=9,
+            title_fontsize=9,
+        )
+        for text in (*legend.get_texts(), legend.get_title()):
+            text.set_parse_math(False)
+    for path in out:
+        save_figure(figure, path)
+    say(
+        f"Saved {', '.join(map(str, out))}: {len(curves)} curve{'s' * (len(curves) > 1)} from {len(traces):,} run{'s' * (len(traces) > 1)}"
+    )

@@ -1,0 +1,126 @@
+"""How good each variant of REINFORCE is at one policy: exactly, and by sampling."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch.compiled import Array
+from pgtorch.errors import InputError
+from pgtorch.estimators.bias import logit_gradient
+from pgtorch.estimators.moments import reinforce_moments
+from pgtorch.estimators.reinforce import default_horizon, reinforce
+from pgtorch.mdp import TabularMDP
+from pgtorch.metrics import AverageReward, AverageValue, Metric
+from pgtorch.values import state_values
+
+BATCHES = 100
+_RESAMPLES = 1000
+
+
+class Sampled(NamedTuple):
+    """A sampled figure and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One estimator. Bias is relative to the gradient's norm, and variance, of one episode, to its square."""
+
+    name: str
+    horizon: int
+    bias: float
+    angle: float  # degrees between the mean and the gradient
+    variance: float | None  # None where there is no closed form
+    endless_bias: float | None  # with no horizon; None if that diverges
+    sampled_bias: Sampled
+    sampled_angle: Sampled
+    sampled_variance: Sampled
+
+    @property
+    def episodes_needed(self) -> float:
+        """For a root-mean-square error of 10%: bias² + variance / episodes = 0.01."""
+        variance = self.sampled_variance.value if self.variance is None else self.variance
+        return max(1, math.ceil(variance / (0.01 - self.bias**2))) if self.bias < 0.1 else math.inf
+
+
+def variants(
+    mdp: TabularMDP, pi: Tensor, value: AverageValue, short: int, traces: Sequence[float]
+) -> Iterator[tuple[str, Metric, dict[str, Any]]]:
+    """The name, metric and options of each estimator. Baselines are the exact values, and the centre is r̄."""
+    yield "plain", value, {}
+    yield "baseline", value, {"baseline": state_values(mdp, pi, value.gamma)}
+    yield "no γᵗ", value, {"discount_steps": False}
+    yield "cut short", value, {"horizon": short}
+    center = float(AverageReward()(mdp, pi))
+    for trace in traces:
+        yield f"β = {trace:g}", AverageReward(), {"trace_decay": trace, "center": center}
+
+
+def examine(
+    name: str,
+    mdp: TabularMDP,
+    pi: Tensor,
+    metric: Metric,
+    options: dict[str, Any],
+    episodes: int,
+    generator: torch.Generator,
+) -> Finding | None:
+    """None if the true gradient is 0, so that no relative error exists."""
+    horizon, each = options.get("horizon", default_horizon(metric)), math.ceil(episodes / BATCHES)
+    mean = reinforce_moments(mdp, pi, metric, **options).mean.numpy().ravel()
+    truth = logit_gradient(lambda pi: metric(mdp, pi), pi).ravel()
+    if (size := float(np.linalg.norm(truth))) <= 1e-100:
+        return None
+    truth, mean, variance, endless_bias = truth / size, mean / size, None, None
+    with suppress(InputError):
+        endless = reinforce_moments(mdp, pi, metric, **options | {"horizon": math.inf})
+        endless_bias = float(np.linalg.norm(endless.mean.numpy().ravel() / size - truth))
+        # The closed form is for no horizon, so it holds only where the horizon makes no difference.
+        if np.linalg.norm(endless.mean.numpy().ravel() / size - mean) < 1e-4:
+            variance = float(endless.total_variance) / size**2
+
+    def estimate(batch: Tensor) -> Tensor:
+        return reinforce(mdp, batch, metric, episodes=each, generator=generator, **options)
+
+    means = logit_gradient(estimate, pi.expand(BATCHES, -1, -1)).reshape(BATCHES, -1) / size
+    exact = float(np.linalg.norm(mean - truth)), _angle(mean, truth), variance, endless_bias
+    return Finding(name, horizon, *exact, *_sampled(means, truth, each))
+
+
+def _angle(a: Array, unit: Array) -> float:
+    along = float(a @ unit)
+    return math.degrees(math.atan2(np.linalg.norm(a - along * unit), along)) if a.any() else 90.0
+
+
+def _sampled(means: Array, truth: Array, each: int) -> tuple[Sampled, Sampled, Sampled]:
+    """Bias, angle and variance from the means of batches of `each` episodes.
+
+    A bootstrap gives the radius of a 95% ball around the overall mean. Bias and angle range over that ball.
+    """
+    mean = means.mean(0)
+    inner = (means - mean) @ (means - mean).T
+    shares = (
+        np.random.default_rng(0).multinomial(BATCHES, np.full(BATCHES, 1 / BATCHES), _RESAMPLES) / BATCHES
+    )
+    radius = math.sqrt(np.quantile(((shares @ inner) * shares).sum(-1), 0.95))
+    bias, angle, length = (
+        float(np.linalg.norm(mean - truth)),
+        _angle(mean, truth),
+        float(np.linalg.norm(mean)),
+    )
+    turn = math.degrees(math.asin(radius / length)) if radius < length else 180.0
+    squares = np.diag(inner) * each * BATCHES / (BATCHES - 1)
+    return (
+        Sampled(bias, max(bias - radius, 0), bias + radius),
+        Sampled(angle, max(angle - turn, 0), min(angle + turn, 180)),
+        Sampled(float(squares.mean()), *np.quantile(shares @ squares, [0.025, 0.975])),
+    )

@@ -1,0 +1,24 @@
+"""What all figures share: their colours, and how they are saved."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from pgtorch.disk import replacing
+from pgtorch.errors import InputError
+
+#: Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+
+
+def check_figure_name(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError(f"a figure is saved as .png, .pdf or .svg, but the name given is {path}.")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    """Save with TrueType fonts, as journals ask."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"pdf.fonttype": 42}), replacing(path) as file:
+        figure.savefig(file, format=path.suffix.lower()[1:], dpi=200, bbox_inches="tight")
