@@ -45,9 +45,7 @@ class Record:
         """A_π [..., S, A], entropy bonus included: from the samples if the estimator kept a tally, else exact."""
         if self.tally is None:
             return advantages(self._model(), self.pi, self.metric)
-        returns, visits = (
-            torch.from_numpy(sums).reshape(self.pi.shape).to(self.pi) for sums in self.tally[:2]
-        )
+        returns, visits = (torch.from_numpy(sums).reshape(self.pi.shape).to(self.pi) for sums in self.tally[:2])
         tried = self.pi * (visits > 0)  # an action that was not tried counts as average
         q = returns / visits.clamp(min=1e-300)
         return (visits > 0) * (q - (tried * q).sum(-1, True) / tried.sum(-1, True).clamp(min=1e-300))
@@ -94,17 +92,13 @@ def measure(
     with torch.enable_grad():
         pi = policy()
         if not pi.detach().sum().isfinite():
-            raise RunError(
-                f"training diverged: the policy at update {update} is not finite. Lower the learning rate."
-            )
+            raise RunError(f"training diverged: the policy at update {update} is not finite. Lower the learning rate.")
         objective = differentiable(estimator(mdp, pi, metric, generator=generator))
         objective.sum().backward()
     gradient = gradient_of(parameters)
     if not gradient.sum().isfinite():
         raise RunError(f"training diverged: the gradient at update {update} is not finite.")
-    return Record(
-        update, pi.detach(), objective.detach(), gradient, metric, mdp, getattr(estimator, "tally", None)
-    )
+    return Record(update, pi.detach(), objective.detach(), gradient, metric, mdp, getattr(estimator, "tally", None))
 
 
 def apply(update: Update, policy: nn.Module, record: Record) -> None:
@@ -114,9 +108,7 @@ def apply(update: Update, policy: nn.Module, record: Record) -> None:
             update(policy, record)
         return
     if isinstance(update, torch.optim.LBFGS | torch.optim.SparseAdam):
-        raise InputError(
-            f"{type(update).__name__} cannot step from one dense gradient. Choose another optimiser."
-        )
+        raise InputError(f"{type(update).__name__} cannot step from one dense gradient. Choose another optimiser.")
     for group in update.param_groups:
         for parameter in group["params"]:
             if parameter.grad is not None and not group.get("maximize", False):

@@ -40,10 +40,7 @@ class NaturalGradient:
         change, span = (2.0, 60.0) if growth > 1 else (math.inf, math.inf)
         self.max_change = change if max_change is None else check_number("max_change", max_change, 0)
         self.max_range = span if max_range is None else check_number("max_range", max_range, 0)
-        self.damping, self.iterations = (
-            check_number("damping", damping, 0),
-            check_count("iterations", iterations),
-        )
+        self.damping, self.iterations = (check_number("damping", damping, 0), check_count("iterations", iterations))
         self._grown = 1.0
 
     def __call__(self, policy: nn.Module, record: Record) -> None:
@@ -70,26 +67,20 @@ class NaturalGradient:
 
     def _step_module(self, policy: nn.Module, record: Record, rate: float, divisor: float) -> None:
         if record.pi.ndim > 2:
-            raise InputError(
-                "the natural gradient takes a batch of tables, but only one policy of another kind."
-            )
+            raise InputError("the natural gradient takes a batch of tables, but only one policy of another kind.")
         parameters, weights = trainable(policy), divisor * record.occupancy[:, None] * record.pi
         with torch.enable_grad():
             pi = policy()
             logs = torch.where(pi > 1e-150, pi, 1).log()
             probe = torch.zeros_like(logs, requires_grad=True)
-            pulled = _flat(
-                torch.autograd.grad(logs, parameters, probe, create_graph=True, materialize_grads=True)
-            )
+            pulled = _flat(torch.autograd.grad(logs, parameters, probe, create_graph=True, materialize_grads=True))
 
         def change(direction: Tensor) -> Tensor:
             """J · direction, where J is the Jacobian of log π: the derivative of Jᵀ · probe by the probe."""
             return torch.autograd.grad(pulled, probe, direction, retain_graph=True)[0]
 
         def fisher(direction: Tensor) -> Tensor:
-            parts = torch.autograd.grad(
-                logs, parameters, weights * change(direction), True, materialize_grads=True
-            )
+            parts = torch.autograd.grad(logs, parameters, weights * change(direction), True, materialize_grads=True)
             return _flat(parts) + self.damping * direction
 
         step = rate * _conjugate_gradients(fisher, record.gradient.reshape(-1), self.iterations)

@@ -33,11 +33,7 @@ class Reinforce:
     ) -> None:
         if not isinstance(baseline, bool) or not isinstance(discount_steps, bool):
             raise InputError("baseline and discount_steps must be True or False.")
-        self.episodes, self.horizon, self.trace_decay = (
-            check_count("episodes", episodes),
-            horizon,
-            trace_decay,
-        )
+        self.episodes, self.horizon, self.trace_decay = (check_count("episodes", episodes), horizon, trace_decay)
         self.baseline, self.discount_steps = baseline, discount_steps
         self.tally: Tally | None = None
         # [..., S + 1, 2]: a running sum and its weight, for each state's returns and last for r̄.
@@ -48,18 +44,13 @@ class Reinforce:
         shape = (*pi.shape[:-2], pi.shape[-2] + 1, 2)
         running = np.zeros(shape) if self._running is None else self._running
         if running.shape != shape:
-            raise InputError(
-                "this estimator has learned a baseline for a policy of another shape. Make a new one."
-            )
+            raise InputError("this estimator has learned a baseline for a policy of another shape. Make a new one.")
         means = running[..., 0] / np.maximum(running[..., 1], 1e-200)
         self.tally = counted = self._sample(mdp, pi, metric, scheme, means[..., -1], generator)
         if self.horizon is None:
             warn_of_cuts(scheme, counted)
         rate = counted.value / long_run_scale(metric) if scheme.long_run else 0 * counted.value
-        sums = (
-            np.column_stack([counted.returns.sum(-1), rate]),
-            np.column_stack([counted.visits.sum(-1), rate**0]),
-        )
+        sums = (np.column_stack([counted.returns.sum(-1), rate]), np.column_stack([counted.visits.sum(-1), rate**0]))
         self._running = _MEMORY * running + np.stack(sums, -1).reshape(shape)
         return surrogate(pi, counted, means[..., :-1] if self.baseline else None, metric.entropy)
 

@@ -43,9 +43,7 @@ class EnvReinforce(Reinforce):
 
     def __init__(self, make_env: Callable[[], Env], *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._envs = SyncVectorEnv(
-            [make_env] * min(self.episodes, _COPIES), autoreset_mode=AutoresetMode.DISABLED
-        )
+        self._envs = SyncVectorEnv([make_env] * min(self.episodes, _COPIES), autoreset_mode=AutoresetMode.DISABLED)
         if len({id(env.unwrapped) for env in self._envs.envs}) < self._envs.num_envs:
             raise InputError("make_env must make a new environment on each call.")
         for env in self._envs.envs:
@@ -58,9 +56,7 @@ class EnvReinforce(Reinforce):
     ) -> Tally:
         weights = metric.weights if isinstance(metric, AverageValue) else "initial"
         if not isinstance(weights, str) or weights == "uniform":
-            raise InputError(
-                "`env.step` cannot choose the first state, so weights must be initial or stationary."
-            )
+            raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
         batch, rule = checked(self, pi).numpy(force=True), scheme.rule()
         sums, totals = np.zeros((*batch.shape, 2)), np.zeros((len(batch), 3))
         for member, seed in enumerate(draw_seeds(generator, len(batch))):
@@ -69,11 +65,7 @@ class EnvReinforce(Reinforce):
                 credit = Credit(pairs, rewards + bonus[pairs // self.n_actions], *rule, center.flat[member])
                 total = credit_steps(credit, np.arange(len(pairs)), sums[member].reshape(-1, 2))
                 # The long run is a mean over steps, of which a truncated trajectory has fewer.
-                totals[member] += (
-                    total * (scheme.horizon / len(pairs) if scheme.long_run else 1),
-                    len(pairs),
-                    cut,
-                )
+                totals[member] += (total * (scheme.horizon / len(pairs) if scheme.long_run else 1), len(pairs), cut)
         return averaged(scheme, self.episodes, sums, *totals.T)
 
     def _play(self, pi: Array, scheme: Scheme, seed: int) -> Iterator[tuple[Array, Array, bool]]:
@@ -90,9 +82,7 @@ class EnvReinforce(Reinforce):
         while left.any():
             states = observations - self._first_state
             if not 0 <= states.min() <= states.max() < self.n_states:
-                raise InputError(
-                    f"the environment gave an observation outside its space, among {observations}."
-                )
+                raise InputError(f"the environment gave an observation outside its space, among {observations}.")
             actions = choose(cumulative[states], random.random(n))
             observations, rewards, terminated, truncated, _ = envs.step(actions + self._first_action)
             over = terminated | truncated

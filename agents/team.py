@@ -9,16 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgtorch.agents.loop import (
-    Estimator,
-    Record,
-    Update,
-    apply,
-    differentiable,
-    exact,
-    gradient_of,
-    trainable,
-)
+from pgtorch.agents.loop import Estimator, Record, Update, apply, differentiable, exact, gradient_of, trainable
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.estimators.reinforce import Tally
 from pgtorch.metrics import Metric
@@ -38,9 +29,7 @@ class Learner:
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"generator": self.generator.get_state()} | {
-            n: p.state_dict() for n, p in self._stateful().items()
-        }
+        return {"generator": self.generator.get_state()} | {n: p.state_dict() for n, p in self._stateful().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.generator.set_state(state["generator"])
@@ -88,9 +77,7 @@ class _Estimate:
             values, self.tally = Reinforce.together(self.estimators, mdp, pi, metric, generator)  # type: ignore[arg-type]
             return values
         calls = zip(self.estimators, pi, generator, strict=True)
-        results = [
-            differentiable(estimator(mdp, own, metric, generator=g)).sum() for estimator, own, g in calls
-        ]
+        results = [differentiable(estimator(mdp, own, metric, generator=g)).sum() for estimator, own, g in calls]
         tallies = [getattr(estimator, "tally", None) for estimator in self.estimators]
         self.tally = None if tallies[0] is None else Tally(*map(np.concatenate, zip(*tallies, strict=True)))
         return torch.stack(results)

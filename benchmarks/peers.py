@@ -46,9 +46,7 @@ def superlu(mdp, logits, gamma):
     onward = table.probability * ~table.terminated
     moves = scipy.sparse.csr_array((onward, (mdp.pair, mdp.next_state)), shape=(n * n_actions, n))
     rewards = np.bincount(mdp.pair, table.probability * table.reward).reshape(n, n_actions)
-    places, slot = np.unique(
-        np.r_[mdp.next_state * n + mdp.state, np.arange(n) * (n + 1)], return_inverse=True
-    )
+    places, slot = np.unique(np.r_[mdp.next_state * n + mdp.state, np.arange(n) * (n + 1)], return_inverse=True)
     pattern = (places % n).astype(np.int32), np.searchsorted(places, np.arange(n + 1) * n).astype(np.int32)
 
     def one(theta):
@@ -56,9 +54,7 @@ def superlu(mdp, logits, gamma):
         pi /= pi.sum(-1, keepdims=True)
         entries = np.bincount(slot, np.concatenate([-gamma * pi.ravel()[mdp.pair] * onward, np.ones(n)]))
         matrix = scipy.sparse.csc_array((entries, *pattern), shape=(n, n))
-        factor = splu(
-            matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
-        )
+        factor = splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
         values, visits = factor.solve((pi * rewards).sum(-1)), factor.solve(table.initial, trans="T")
         q = rewards + gamma * (moves @ values).reshape(n, n_actions)
         return table.initial @ values, visits[:, None] * pi * (q - values[:, None])
@@ -83,9 +79,7 @@ def jax_reinforce(mdp, logits, gamma, episodes, horizon):
         starts = jax.random.choice(first, n, (episodes,), p=initial)
         pairs = jax.lax.scan(step, starts, jax.random.uniform(rest, (horizon, episodes)))[1]
         paid = gamma ** jnp.arange(horizon)[:, None] * reward[pairs]
-        returns = jax.lax.scan(
-            lambda later, now: (later + now,) * 2, jnp.zeros(episodes), paid, reverse=True
-        )[1]
+        returns = jax.lax.scan(lambda later, now: (later + now,) * 2, jnp.zeros(episodes), paid, reverse=True)[1]
         weights = jnp.zeros(n * n_actions).at[pairs].add(returns).reshape(n, n_actions) / episodes
         return returns[0].mean(), weights - pi * weights.sum(-1, keepdims=True)
 

@@ -67,15 +67,10 @@ def chain(length: int = 10, n_actions: int = 4, render_mode: str | None = None) 
     Actions: 0 moves on, and every other moves back. Rewards: 1 for action 0 in the last state, which stays.
     Start: state 0. Termination: none.
     """
-    length, n_actions = (
-        check_count("length", length, 2, 1_000_000),
-        check_count("n_actions", n_actions, 2, 50),
-    )
+    length, n_actions = (check_count("length", length, 2, 1_000_000), check_count("n_actions", n_actions, 2, 50))
     state, onward = np.arange(length)[:, None], np.arange(n_actions) == 0
     next_state = np.clip(np.where(onward, state + 1, state - 1), 0, length - 1)
-    return TabularEnv(
-        _deterministic(next_state, onward & (state == length - 1), np.eye(1, length)[0]), render_mode
-    )
+    return TabularEnv(_deterministic(next_state, onward & (state == length - 1), np.eye(1, length)[0]), render_mode)
 
 
 def garnet(
@@ -97,6 +92,4 @@ def garnet(
     state, action, _ = np.indices(next_state.shape)
     chances, reward = random.dirichlet(np.ones(branching), shape), random.random((*shape, 1))
     columns = np.broadcast_arrays(state, action, chances, next_state, reward, False)
-    return TabularEnv(
-        TabularMDP.from_outcomes(*map(np.ravel, columns), np.full(n_states, 1 / n_states)), render_mode
-    )  # type: ignore[call-arg]
+    return TabularEnv(TabularMDP.from_outcomes(*map(np.ravel, columns), np.full(n_states, 1 / n_states)), render_mode)  # type: ignore[call-arg]

@@ -27,15 +27,9 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def key(self, observation: Any) -> Hashable:
         space = self.env.observation_space
-        return (
-            int(observation)
-            if isinstance(space, Discrete)
-            else np.asarray(flatten(space, observation)).tobytes()
-        )
+        return int(observation) if isinstance(space, Discrete) else np.asarray(flatten(space, observation)).tobytes()
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         return self.numbers.get(self.key(observation), -1), info
 
@@ -48,9 +42,7 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
         space = self.env.observation_space
         if isinstance(space, Discrete):
             if space.n > MAX_STATES:
-                raise NoModel(
-                    f"it has no table, and its {space.n:,} states are more than the {MAX_STATES:,} explored."
-                )
+                raise NoModel(f"it has no table, and its {space.n:,} states are more than the {MAX_STATES:,} explored.")
             self.numbers = {int(space.start) + s: s for s in range(space.n)}
         elif not space.is_np_flattenable or np.issubdtype(flatten_space(space).dtype, np.floating):
             raise NoModel("its observations are continuous, so it has no finite set of states.")
@@ -60,9 +52,7 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
         layer: Any = self.env
         while layer is not None:
             self._shared += [
-                v
-                for v in vars(layer).values()
-                if isinstance(v, gymnasium.Space | gymnasium.envs.registration.EnvSpec)
+                v for v in vars(layer).values() if isinstance(v, gymnasium.Space | gymnasium.envs.registration.EnvSpec)
             ]
             layer = vars(layer).get("env")
         return key, self.env
@@ -97,8 +87,6 @@ def explore(env: Numbered) -> TabularMDP:
         if len(found) > MAX_STATES:
             raise NoModel(f"it has no table, and more than the {MAX_STATES:,} states that are explored.")
     n_states = len(env.numbers)
-    outcomes += [
-        (s, a, 1.0, s, 0.0, True) for s in range(n_states) if s not in found for a in range(n_actions)
-    ]
+    outcomes += [(s, a, 1.0, s, 0.0, True) for s in range(n_states) if s not in found for a in range(n_actions)]
     env.observation_space = Discrete(n_states)
     return TabularMDP.from_outcomes(*np.array(outcomes, float).T, np.eye(1, n_states, start)[0])  # type: ignore[call-arg]

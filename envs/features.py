@@ -22,13 +22,9 @@ def state_features(mdp: TabularMDP | None, n_states: int) -> Array:
         _check_size(n_states**2)
         return np.eye(n_states)
     cells, around = mdp.grid.cells(), neighbours(mdp.grid)
-    y, x = (
-        (2 * place + 1) / side - 1 for place, side in zip(np.nonzero(cells != "#"), cells.shape, strict=True)
-    )
+    y, x = ((2 * place + 1) / side - 1 for place, side in zip(np.nonzero(cells != "#"), cells.shape, strict=True))
     met = np.append(cells[cells != "#"], "#")[around]
-    return np.column_stack(
-        [x**0, y, x, y * y, x * x, x * y, *(np.isin(met, list(kind)) for kind in ("#", "XH", "TG"))]
-    )
+    return np.column_stack([x**0, y, x, y * y, x * x, x * y, *(np.isin(met, list(kind)) for kind in ("#", "XH", "TG"))])
 
 
 def pair_features(features: Array, n_actions: int) -> Array:
@@ -39,6 +35,4 @@ def pair_features(features: Array, n_actions: int) -> Array:
 
 def _check_size(entries: int) -> None:
     if entries > _MAX_ENTRIES:
-        raise InputError(
-            f"this world's features would take {8e-9 * entries:,.0f} GB. Use a table as the policy."
-        )
+        raise InputError(f"this world's features would take {8e-9 * entries:,.0f} GB. Use a table as the policy.")

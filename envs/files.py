@@ -31,15 +31,7 @@ def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
     if Path(path).suffix.lower() != ".npz":
         raise InputError(f"an MDP is saved as .npz, but the name given is {path}.")
     probability, reward, initial = (tensor.numpy(force=True) for tensor in mdp.tensors())
-    columns = (
-        mdp.state,
-        mdp.pair % mdp.n_actions,
-        probability,
-        mdp.next_state,
-        reward,
-        mdp.terminated,
-        initial,
-    )
+    columns = (mdp.state, mdp.pair % mdp.n_actions, probability, mdp.next_state, reward, mdp.terminated, initial)
     arrays: dict[str, Any] = dict(zip(_OUTCOMES, columns, strict=True), restarts=mdp.restarts)
     if mdp.grid is not None:
         arrays.update(grid_rows=mdp.grid.rows, grid_moves=mdp.grid.moves)
@@ -54,9 +46,7 @@ def read_arrays(path: Path) -> TabularMDP:
     try:
         with zipfile.ZipFile(path) as archive:
             if (size := sum(_unpacked_size(archive, name) for name in archive.namelist())) > MAX_ARRAY_BYTES:
-                raise InputError(
-                    f"its arrays take {size / 2**30:,.1f} GB; the limit is {MAX_ARRAY_BYTES // 2**30} GB."
-                )
+                raise InputError(f"its arrays take {size / 2**30:,.1f} GB; the limit is {MAX_ARRAY_BYTES // 2**30} GB.")
         with np.load(path, allow_pickle=False) as arrays:
             return _build(dict(arrays))
     except InputError as error:
@@ -70,9 +60,9 @@ def read_arrays(path: Path) -> TabularMDP:
 def _unpacked_size(archive: zipfile.ZipFile, name: str) -> int:
     with archive.open(name) as member:
         first = np.lib.format.read_magic(member) == (1, 0)
-        shape, _, dtype = (
-            np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        )(member)
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
+            member
+        )
     if dtype.hasobject:
         raise InputError(
             f"{name.removesuffix('.npy')} holds Python objects, which are never unpickled. Save plain arrays."
@@ -92,13 +82,8 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
             f"you like, or all of {', '.join(_OUTCOMES)}."
         )
     if "grid_rows" in extras:
-        rows, moves = (
-            parse("\n".join(map(str, extras["grid_rows"].ravel())), "grid_rows"),
-            extras.get("grid_moves"),
-        )
-        mdp.grid = Grid(
-            rows, tuple(map(tuple, np.reshape(np.asarray(moves, float), (-1, 2)).astype(int).tolist()))
-        )
+        rows, moves = (parse("\n".join(map(str, extras["grid_rows"].ravel())), "grid_rows"), extras.get("grid_moves"))
+        mdp.grid = Grid(rows, tuple(map(tuple, np.reshape(np.asarray(moves, float), (-1, 2)).astype(int).tolist())))
         if (mdp.grid.cells() != "#").sum() != mdp.n_states or len(mdp.grid.moves) != mdp.n_actions:
             raise InputError("grid_rows and grid_moves do not match its states and actions.")
     mdp.features = extras.get("features")

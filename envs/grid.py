@@ -42,9 +42,7 @@ class GridWorld(TabularEnv):
         ends = np.isin(kind, ["G", "H"])
         starts = kind == "S" if "S" in kind else ~ends
         if not starts.any():
-            raise InputError(
-                "the layout has no cell where an episode could start: all are walls, goals or holes."
-            )
+            raise InputError("the layout has no cell where an episode could start: all are walls, goals or holes.")
         pay = np.full(len(kind), check_number("reward_step", reward_step))
         pay[np.isin(kind, ["T", "G"])] = check_number("reward_target", reward_target)
         pay[np.isin(kind, ["X", "H"])] = check_number("reward_forbidden", reward_forbidden)

@@ -62,9 +62,7 @@ def resolve(layout: str | Sequence[str], size: int | None, seed: int | None) -> 
         if layout in _NAMED:
             return _NAMED[layout]
         if re.fullmatch(r"[\w-]+", layout) and set(layout.upper()) - set(_CELLS):
-            raise InputError(
-                f"unknown layout {layout!r}. Use {', '.join(_NAMED)}, maze, or rows of text like S.#/..G"
-            )
+            raise InputError(f"unknown layout {layout!r}. Use {', '.join(_NAMED)}, maze, or rows of text like S.#/..G")
         return parse(layout.replace("/", "\n"), "layout")
     if not isinstance(layout, Sequence) or not all(isinstance(row, str) for row in layout):
         raise InputError(f"layout must be a name or rows of text, not {layout!r}.")
@@ -76,9 +74,7 @@ def parse(text: str, source: str) -> tuple[str, ...]:
     lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
     delimiter = _delimiter(lines, source)
     # In a spreadsheet's output a line of delimiters alone is a row of free cells, not a blank line.
-    filled = [
-        number for number, line in enumerate(lines) if line.strip() or (delimiter and delimiter in line)
-    ]
+    filled = [number for number, line in enumerate(lines) if line.strip() or (delimiter and delimiter in line)]
     if not filled:
         raise InputError(f"{source} holds no map.")
     rows: list[str] = []
@@ -88,9 +84,7 @@ def parse(text: str, source: str) -> tuple[str, ...]:
         if not row:
             raise InputError(f"{where}: a blank line splits the map in two.")
         if rows and len(row) != len(rows[0]):
-            raise InputError(
-                f"{where}: this row has {len(row)} cells, but line {filled[0] + 1} has {len(rows[0])}."
-            )
+            raise InputError(f"{where}: this row has {len(row)} cells, but line {filled[0] + 1} has {len(rows[0])}.")
         rows.append(row)
         if len(rows) * len(row) > MAX_CELLS:
             raise InputError(f"{source} has more than {MAX_CELLS:,} cells, which is the limit.")
@@ -102,7 +96,8 @@ def _delimiter(lines: list[str], source: str) -> str | None:
     for delimiter in ",;":
         if any(delimiter in line for line in lines):
             return delimiter
-    return "\t" if source.lower().endswith(".tsv") or any("\t" in line.strip() for line in lines) else None
+    tabbed = lines if source.lower().endswith(".tsv") else map(str.strip, lines)
+    return "\t" if any("\t" in line for line in tabbed) else None
 
 
 def _cells(line: str, delimiter: str | None, where: str, first: bool) -> str:
@@ -112,16 +107,13 @@ def _cells(line: str, delimiter: str | None, where: str, first: bool) -> str:
     else:
         try:
             cells = [
-                cell.strip() or "."
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                cell.strip() or "." for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             ]
         except csv.Error as error:
             raise InputError(f"{where}: {error}.") from None
         row = "".join(cells)
     if len(row) != len(cells) or not set(row) <= set(_CELLS + _CELLS.lower()):
-        column, cell = next(
-            (i, c) for i, c in enumerate(cells) if len(c) > 1 or c not in _CELLS + _CELLS.lower()
-        )
+        column, cell = next((i, c) for i, c in enumerate(cells) if len(c) > 1 or c not in _CELLS + _CELLS.lower())
         hint = " If this line is a title or a header, remove it." if first else ""
         raise InputError(f"{where}: cell {column + 1} is {cell[:20]!r}, not one of {' '.join(_CELLS)}.{hint}")
     return row.upper().replace("F", ".")

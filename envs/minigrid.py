@@ -26,9 +26,7 @@ class NumberedMinigrid(Numbered):
         self.seed, self.time_limit = seed, self.world.max_steps
         self.world.max_steps = 2**62
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         self.world.reset(seed=self.seed)
         things = [thing for thing in self.world.grid.grid if thing is not None]
         things += [thing.contains for thing in things if thing.contains is not None]
@@ -50,9 +48,7 @@ class NumberedMinigrid(Numbered):
     def begin(self) -> tuple[Hashable, Any]:
         self.reset()
         if hasattr(self.world, "instrs"):
-            raise NoModel(
-                "a BabyAI mission keeps its progress outside the grid, where exploring cannot see it."
-            )
+            raise NoModel("a BabyAI mission keeps its progress outside the grid, where exploring cannot see it.")
         return self.key(None), self._save()
 
     def attempt(self, saved: Any, action: int) -> tuple[Hashable, Any, float, bool]:

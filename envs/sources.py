@@ -59,14 +59,10 @@ def make_mdp(source: str | os.PathLike[str] | Env, env_kwargs: Mapping[str, Any]
     """
     if isinstance(source, gymnasium.Env):
         if env_kwargs:
-            raise InputError(
-                "env_kwargs apply to an id or a map, not to an environment that is already made."
-            )
+            raise InputError("env_kwargs apply to an id or a map, not to an environment that is already made.")
         generator = source.np_random
         try:
-            mdp, _, note = _model(
-                source, str(source.spec.id if source.spec else type(source.unwrapped).__name__), 0
-            )
+            mdp, _, note = _model(source, str(source.spec.id if source.spec else type(source.unwrapped).__name__), 0)
         finally:
             source.np_random = generator
     else:
@@ -86,9 +82,7 @@ def is_file(source: str | os.PathLike[str]) -> bool:
 def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any]) -> World:
     """The world of an id or a file, with or without a model."""
     if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            f"a world is a Gymnasium id, an environment or a file's name, not {type(source).__name__}."
-        )
+        raise InputError(f"a world is a Gymnasium id, an environment or a file's name, not {type(source).__name__}.")
     name, kwargs = os.fspath(source), dict(env_kwargs)
     if Path(name).suffix.lower() == ".npz":
         if kwargs:
@@ -124,9 +118,7 @@ def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any]) ->
         return World(mdp, (mdp.n_states, mdp.n_actions), make_env, kwargs, note)
     if not isinstance(env.observation_space, gymnasium.spaces.Discrete):
         raise NoModel(note)
-    return World(
-        None, (int(env.observation_space.n), discrete(env.action_space, "actions")[0]), make_env, kwargs, note
-    )
+    return World(None, (int(env.observation_space.n), discrete(env.action_space, "actions")[0]), make_env, kwargs, note)
 
 
 def _import_minigrid() -> None:

@@ -54,18 +54,14 @@ class TabularEnv(gymnasium.Env[int, int]):
     def _draw(self, cumulative: Array) -> int:
         return int(np.searchsorted(cumulative, self.np_random.random() * cumulative[-1], side="right"))
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
         self.s = self._draw(self._starts)
         return self.s, {}
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         if action != int(action) or not 0 <= action < self.mdp.n_actions:
-            raise InputError(
-                f"action must be a whole number from 0 to {self.mdp.n_actions - 1}, not {action!r}."
-            )
+            raise InputError(f"action must be a whole number from 0 to {self.mdp.n_actions - 1}, not {action!r}.")
         table, pair = self.mdp.table, self.s * self.mdp.n_actions + int(action)
         first, stop = table.starts[pair : pair + 2]
         outcome = first + self._draw(table.probability[first:stop].cumsum())

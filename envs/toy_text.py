@@ -35,9 +35,7 @@ def read_table(env: Env) -> TabularMDP:
             listed = table[s + first_state][a + first_action]
             outcomes += [(s, a, p, following - first_state, r, end) for p, following, r, end in listed]
         except (LookupError, TypeError, ValueError):
-            raise NoModel(
-                f"P[{s}][{a}] is not a list of (probability, next state, reward, terminated)."
-            ) from None
+            raise NoModel(f"P[{s}][{a}] is not a list of (probability, next state, reward, terminated).") from None
     mdp = TabularMDP.from_outcomes(*np.array(outcomes).reshape(-1, 6).T, _initial(env, n_states, first_state))  # type: ignore[call-arg]
     mdp.grid = _grid(env.unwrapped, mdp)
     return mdp
@@ -56,9 +54,7 @@ def only_start(env: Env, key: Any) -> Any:
     """key(first observation), which must be the same for every seed."""
     starts = {key(env.reset(seed=seed)[0]) for seed in range(200)}
     if len(starts) > 1:
-        raise NoModel(
-            "it starts at random, and has no table with `initial_state_distrib` to give the chances."
-        )
+        raise NoModel("it starts at random, and has no table with `initial_state_distrib` to give the chances.")
     return starts.pop()
 
 

@@ -26,16 +26,12 @@ def verify(env: Env, mdp: TabularMDP, subject: str) -> None:
     seen = _observe(env, mdp)
     pooled, freedom, worst = 0.0, 0, (0.0, "")
     for pair, counts in seen.items():
-        where = (
-            "`reset`" if pair == _START else f"state {pair // mdp.n_actions}, action {pair % mdp.n_actions}"
-        )
+        where = "`reset`" if pair == _START else f"state {pair // mdp.n_actions}, action {pair % mdp.n_actions}"
         listed, tally, n = _listed(mdp, pair), Counter[Outcome](), counts.total()
         for outcome, count in counts.items():
             match = outcome if outcome in listed else next((o for o in listed if _same(o, outcome)), None)
             if match is None:
-                raise NoModel(
-                    f"{subject}: {where} gave {_describe(outcome, pair)}, which the table rules out."
-                )
+                raise NoModel(f"{subject}: {where} gave {_describe(outcome, pair)}, which the table rules out.")
             tally[match] += count
         if len(listed) == 1:
             continue
@@ -49,10 +45,7 @@ def verify(env: Env, mdp: TabularMDP, subject: str) -> None:
         if tails[i] * 2 * len(listed) * len(seen) < _FALSE_ALARM:
             raise NoModel(complaint)
         if n * chances.min() >= 10:  # enough for Pearson's test, which adds up small errors over many pairs
-            pooled, freedom = (
-                pooled + ((found - n * chances) ** 2 / (n * chances)).sum(),
-                freedom + len(listed) - 1,
-            )
+            pooled, freedom = (pooled + ((found - n * chances) ** 2 / (n * chances)).sum(), freedom + len(listed) - 1)
             worst = max(worst, (1 - tails[i], complaint))
     if freedom and chdtrc(freedom, pooled) < _FALSE_ALARM:
         raise NoModel(worst[1])
@@ -114,8 +107,4 @@ def _same(a: Outcome, b: Outcome) -> bool:
 
 def _describe(outcome: Outcome, pair: int) -> str:
     state, reward, ends = outcome
-    return (
-        f"state {state}"
-        if pair == _START
-        else f"{'the end' if ends else f'state {state}'} and reward {reward:g}"
-    )
+    return f"state {state}" if pair == _START else f"{'the end' if ends else f'state {state}'} and reward {reward:g}"

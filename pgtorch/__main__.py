@@ -18,10 +18,7 @@ def main() -> int:
         return int(importlib.import_module(f"pgtorch.{name}").main(sys.argv[2:]))
     asked = name in ("-h", "--help")
     lines = [] if asked else [f"error: unknown command {name!r}"]
-    lines += [
-        "usage: pgtorch COMMAND [--help]",
-        *(f"  {command:9} {use}" for command, use in _COMMANDS.items()),
-    ]
+    lines += ["usage: pgtorch COMMAND [--help]", *(f"  {command:9} {use}" for command, use in _COMMANDS.items())]
     print("\n".join(lines), file=sys.stdout if asked else sys.stderr)
     return 0 if asked else 2
 

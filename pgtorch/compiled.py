@@ -58,9 +58,7 @@ lean_kernel = _compiler(_nrt=False)
 #: A step of a lean kernel, which only other kernels call. It may fuse a multiplication with an addition.
 inner_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract"})
 #: An inner kernel that may also add its terms in any order.
-sum_kernel = _compiler(
-    _nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract", "reassoc"}
-)
+sum_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract", "reassoc"})
 
 
 def _at(_: Any, base: Any, offset: Any) -> Any:

@@ -64,9 +64,23 @@ def gathered(tensor: Tensor) -> Array:
 
 def batched(cotangent: Tensor) -> bool:
     """Whether a backward pass runs under `vmap` or `is_grads_batched`, so that this tensor has no plain values."""
-    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or torch._C._functorch.is_batchedtensor(
-        cotangent
-    )
+    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or torch._C._functorch.is_batchedtensor(cotangent)
+
+
+# PyTorch runs an operator that has no batching rule once for each member of a hidden batch.
+_pending: dict[int, Callable[[Tensor], Tensor]] = {}
+torch.library.define("pgtorch::call", "(Tensor argument, int function) -> Tensor")
+torch.library.impl("pgtorch::call", "cpu")(lambda argument, function: _pending[function](argument))
+
+
+def one_by_one(function: Callable[[Tensor], Tensor], cotangent: Tensor) -> Tensor:
+    """Apply a function that needs plain values to each member of a `batched` cotangent."""
+    _pending[id(function)] = function
+    try:
+        result: Tensor = torch.ops.pgtorch.call(cotangent, id(function))
+    finally:
+        del _pending[id(function)]
+    return result
 
 
 def scaled_by(cotangent: Tensor, gradient: Array) -> Tensor:

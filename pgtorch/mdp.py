@@ -69,9 +69,7 @@ class _Numbers:
         filler = self.filler if filler is None else filler
         if not self.live:
             return _Numbers(np.append(self.source, filler)[picks])
-        return _Numbers(
-            self.source, picks if self.picks is None else np.append(self.picks, -1)[picks], filler
-        )
+        return _Numbers(self.source, picks if self.picks is None else np.append(self.picks, -1)[picks], filler)
 
     def tensor(self) -> Tensor:
         if not isinstance(self.source, Tensor):
@@ -100,8 +98,9 @@ class TabularMDP:
         reward: _Numbers,
         terminated: Array,
         initial: Array | Tensor,
+        n_actions: int | None = None,
     ) -> None:
-        self.n_states, self.n_actions = len(initial), int(action.max()) + 1
+        self.n_states, self.n_actions = len(initial), n_actions or int(action.max()) + 1
         self.grid: Grid | None = None
         #: What a linear or neural policy sees of each state [S, F], where the world prescribes that.
         self.features: Array | None = None
@@ -126,14 +125,7 @@ class TabularMDP:
 
     @classmethod
     def from_outcomes(
-        cls,
-        state: Any,
-        action: Any,
-        probability: Any,
-        next_state: Any,
-        reward: Any,
-        terminated: Any,
-        initial: Any,
+        cls, state: Any, action: Any, probability: Any, next_state: Any, reward: Any, terminated: Any, initial: Any
     ) -> Self:
         """The general form: six lists with one entry for each outcome, and the start distribution [S].
 
@@ -142,9 +134,7 @@ class TabularMDP:
         """
         initial = as_numbers("initial", initial)
         if initial.ndim != 1 or len(initial) == 0:
-            raise InputError(
-                f"initial must be a distribution over states, [S], not shape {list(initial.shape)}."
-            )
+            raise InputError(f"initial must be a distribution over states, [S], not shape {list(initial.shape)}.")
         columns = {
             "state": _whole("state", state, len(initial)),
             "action": _whole("action", action, 2**31),
@@ -155,9 +145,7 @@ class TabularMDP:
         }
         shapes = {name: list(getattr(column, "source", column).shape) for name, column in columns.items()}  # type: ignore[union-attr]
         if len(shapes["state"]) != 1 or shapes["state"] == [0] or len(set(map(tuple, shapes.values()))) > 1:
-            raise InputError(
-                f"outcomes must be lists of one length, and not empty, but their shapes are {shapes}."
-            )
+            raise InputError(f"outcomes must be lists of one length, and not empty, but their shapes are {shapes}.")
         return cls(*columns.values(), initial)  # type: ignore[arg-type,call-arg]
 
     @classmethod
@@ -170,9 +158,7 @@ class TabularMDP:
         n_states, n_actions, pair, next_state, probability = _entries(transitions)
         ends = np.zeros(n_states, bool) if terminal is None else _flags("terminal", terminal)
         if ends.shape != (n_states,):
-            raise InputError(
-                f"terminal must have one flag for each state, [{n_states}], not {list(ends.shape)}."
-            )
+            raise InputError(f"terminal must have one flag for each state, [{n_states}], not {list(ends.shape)}.")
         if initial is None and ends.all():
             raise InputError("every state is terminal, so no episode can start.")
         initial = as_numbers("initial", ~ends / np.sum(~ends) if initial is None else initial)
@@ -198,6 +184,7 @@ class TabularMDP:
             _Numbers(rewards).select(np.r_[paid[: len(kept)], none], 0.0),
             ends[next_state],
             initial,
+            n_actions,
         )
 
     @property
@@ -226,9 +213,7 @@ class TabularMDP:
         ending = np.zeros(n + 1, bool)
         ending[self.next_state[self.terminated]] = not self.restarts
         idle = self.terminated & (table.reward == 0) & (self.next_state == self.state)
-        marks_suffice = (
-            np.array_equal(ending[self.next_state], self.terminated) and idle[ending[self.state]].all()
-        )
+        marks_suffice = np.array_equal(ending[self.next_state], self.terminated) and idle[ending[self.state]].all()
         if marks_suffice:
             next_state = self.next_state
         np.add.at(transitions.reshape(-1, n + 1), (self.pair, next_state), table.probability)
@@ -268,18 +253,14 @@ class TabularMDP:
     def check_dense(self, matrices: int) -> None:
         """Refuse to write out that many S × S matrices if they would be huge."""
         if (entries := matrices * self.n_states**2) > _MAX_DENSE_ENTRIES:
-            raise InputError(
-                f"dense transitions for {self.n_states:,} states would take {8e-9 * entries:,.0f} GB."
-            )
+            raise InputError(f"dense transitions for {self.n_states:,} states would take {8e-9 * entries:,.0f} GB.")
 
     def _tabulate(self) -> Table:
         if self.live:
             self._check_numbers()
         probability, reward, initial = (numbers.arrays()[0] for numbers in self._numbers)
         probability = probability / np.bincount(self.pair, probability)[self.pair]
-        return Table(
-            self._starts, self.next_state, self.terminated, probability, reward, initial / initial.sum()
-        )
+        return Table(self._starts, self.next_state, self.terminated, probability, reward, initial / initial.sum())
 
     def _name(self, pair: Any) -> str:
         return f"state {pair // self.n_actions}, action {pair % self.n_actions}"

@@ -62,11 +62,9 @@ class AverageValue:
         weights = fixed_weights(mdp, self.weights, pi.shape[:-2])
 
         def general(pi: Tensor, members: Any = slice(None)) -> Tensor:
-            own = torch.as_tensor(weights if len(weights) == 1 else weights[members], device=pi.device)
             chain = Chain(mdp, checked(mdp, pi), self.gamma, self.entropy)
-            own = own.to(chain.pi.device).expand(len(chain.pi), -1)
-            values = chain.values(needed=own > 0)[:, :-1]
-            return like(pi, (own * torch.where((own == 0) & values.isinf(), 0, values)).sum(-1))
+            own = torch.as_tensor(weights if len(weights) == 1 else weights[members], device=chain.pi.device)
+            return like(pi, chain.average_value(own.expand(len(chain.pi), -1)))
 
         if ordinary and self.gamma < 1 and not isinstance(weights, Tensor):
             return fused(mdp, pi, self.gamma, self.entropy, weights, general)

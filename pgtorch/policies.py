@@ -42,9 +42,7 @@ class SoftmaxPolicy(nn.Module):
             raise InputError(f"logits must have shape [..., S, A], not {list(logits.shape)}.")
         policy = cls(*logits.shape[-2:])
         if not (fine := logits.amax(-1).isfinite()).all():
-            raise InputError(
-                f"the logits of state {(~fine).nonzero()[0, -1]} hold NaN or +inf, or are all -inf."
-            )
+            raise InputError(f"the logits of state {(~fine).nonzero()[0, -1]} hold NaN or +inf, or are all -inf.")
         policy.logits = nn.Parameter(logits)
         return policy
 
@@ -78,9 +76,7 @@ class MLPPolicy(nn.Module):
         self.register_buffer("features", _features(features, "S, F"))
         shape = self.features.shape[-1], check_count("hidden", hidden)
         size = self.features.square().sum(-1).mean().sqrt().clamp(min=1e-12)
-        self.inner = nn.Parameter(
-            torch.randn(shape, generator=generator, dtype=torch.float64).to(size) / size
-        )
+        self.inner = nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float64).to(size) / size)
         self.bias = nn.Parameter(self.features.new_zeros(hidden))
         self.outer = nn.Parameter(self.features.new_zeros(hidden, check_count("n_actions", n_actions)))
 

@@ -24,9 +24,7 @@ _NAMES = ("initial", "uniform", "stationary")
 
 def check_weights(weights: Weights) -> None:
     if isinstance(weights, str) and weights not in _NAMES:
-        raise InputError(
-            f"weights must be one of {', '.join(_NAMES)}, a state or a distribution, not {weights!r}."
-        )
+        raise InputError(f"weights must be one of {', '.join(_NAMES)}, a state or a distribution, not {weights!r}.")
 
 
 def is_stationary(weights: Weights) -> bool:
@@ -46,11 +44,7 @@ def fixed_weights(mdp: TabularMDP, weights: Weights, batch: tuple[int, ...] = ()
         return np.eye(1, n, check_count("a state given as weights", index, 0, n - 1))
     values = as_numbers("weights", weights)
     sizes = zip(values.shape[-2::-1], batch[::-1], strict=False)
-    if (
-        values.shape[-1] != n
-        or values.ndim > len(batch) + 1
-        or any(own not in (1, size) for own, size in sizes)
-    ):
+    if values.shape[-1] != n or values.ndim > len(batch) + 1 or any(own not in (1, size) for own, size in sizes):
         shapes = f"[{n}] or {[*batch, n]}" if batch else f"[{n}]"
         raise InputError(f"weights must have shape {shapes}, not {list(values.shape)}.")
     shape = (*batch, n) if values.ndim > 1 else (n,)
@@ -98,9 +92,7 @@ def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float)
     return like(pi, chain.values()[:, :-1])
 
 
-def action_values(
-    mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float
-) -> Float[Tensor, "*batch S A"]:
+def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S A"]:
     """q_π(s, a) = r(s, a) + γ E[v_π(next state)]. Nothing is earned after a terminating outcome."""
     chain = Chain(mdp, checked(mdp, pi), check_number("gamma", gamma, 0, 1))
     following = chain.values()[:, chain.graph.head[: len(mdp.pair)]]
@@ -132,8 +124,7 @@ def stationary_distribution(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) ->
 
 def differential_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
     """The bias h = r_π − g + P_π h, where g is each state's gain, with a stationary mean of 0 in each closed class."""
-    chain = Chain(mdp, checked(mdp, pi), "long run").anchored()
-    return like(pi, chain.system.values(chain.gain_and_bias_sources()[1])[:, :-1])
+    return like(pi, Chain(mdp, checked(mdp, pi), "long run").anchored().bias()[:, :-1])
 
 
 def effective_horizon(gamma: float) -> float:

@@ -28,12 +28,7 @@ sampled   the figure to its left from {episodes:,} episodes, with a 95% interval
 
 
 def audit(
-    run: Path | None,
-    changes: dict[str, Any],
-    episodes: int,
-    short: int | None,
-    traces: tuple[float, ...],
-    out: Path,
+    run: Path | None, changes: dict[str, Any], episodes: int, short: int | None, traces: tuple[float, ...], out: Path
 ) -> None:
     check_figure_name(out)
     episodes = BATCHES * math.ceil(check_count("episodes", episodes) / BATCHES)
@@ -42,9 +37,7 @@ def audit(
         settings = Settings().changed(changes)
         world = open_world(settings.env, settings.env_kwargs)
         mdp, note, pi = world.mdp, world.note, build_policy(settings, world, seeded(settings.seed))().detach()
-        subject = (
-            f"logits of deviation {settings.init_scale:g}" if settings.init_scale else "the uniform policy"
-        )
+        subject = f"logits of deviation {settings.init_scale:g}" if settings.init_scale else "the uniform policy"
     else:
         saved, pi = trained_policy(run)
         mdp, note, subject = saved.world, f"{run} has no exact model.", f"the policy of {run}"
@@ -60,10 +53,7 @@ def audit(
         for name, metric, options in variants(mdp, pi, value, short, traces)
     ]
     titles = f"Average value, gamma {value.gamma:.12g}, weights {value.weights}", "Average reward, by trace"
-    parts = {
-        title: [f for f in part if f]
-        for title, part in zip(titles, (findings[:4], findings[4:]), strict=True)
-    }
+    parts = {title: [f for f in part if f] for title, part in zip(titles, (findings[:4], findings[4:]), strict=True)}
     if not any(findings):
         raise InputError("the true gradients are 0 at this policy, so no error can be measured against them.")
     say(f"{settings.env} at {subject}; gradients by tabular logits")
@@ -71,9 +61,7 @@ def audit(
         say(f"\n{title}\n" + (table(_HEADER, list(map(_row, part))) if part else "The true gradient is 0."))
     say("\n" + _KEY.format(episodes=episodes))
     if max(f.episodes_needed if f.bias < 0.1 else f.sampled_variance.value for f in findings if f) > 1e12:
-        say(
-            "\nThe true gradient is tiny here, as it is near a deterministic policy, so relative errors are huge."
-        )
+        say("\nThe true gradient is tiny here, as it is near a deterministic policy, so relative errors are huge.")
     save_figure(_figure([f for f in findings if f], f"{settings.env}, {subject}"), out)
     say(f"\nSaved {out}")
 
@@ -109,9 +97,7 @@ def _figure(findings: list[Finding], title: str) -> Figure:
             value, low, high = getattr(finding, f"sampled_{name}")
             spans = [[max(value - low, 0)], [max(high - value, 0)]]
             sampled = axes.errorbar(value, y + 0.17, xerr=spans, fmt=".", color=PALETTE[1], capsize=2)
-            (exact,) = axes.plot(
-                np.array(getattr(finding, name), float), y - 0.1, "D", color=PALETTE[0], markersize=5
-            )
+            (exact,) = axes.plot(np.array(getattr(finding, name), float), y - 0.1, "D", color=PALETTE[0], markersize=5)
         axes.set(xlabel=label)
     panels[0].set_xscale("symlog", linthresh=0.1)
     panels[0].set_xlim(left=-0.008)
@@ -121,8 +107,7 @@ def _figure(findings: list[Finding], title: str) -> Figure:
     last.set(xlabel="Episodes for 10% error", xscale="symlog", xlim=(0, 30 * max(*needed, 1)))
     last.bar_label(bars, [_short(n) if n else "never" for n in needed], padding=3)
     last.set_yticks(
-        range(len(findings)),
-        [f"{'∇r̄' if 'β' in f.name else '∇v̄'}: {f.name}, H = {f.horizon:,}" for f in findings],
+        range(len(findings)), [f"{'∇r̄' if 'β' in f.name else '∇v̄'}: {f.name}, H = {f.horizon:,}" for f in findings]
     )
     last.invert_yaxis()
     for axes in (*panels, last):

@@ -17,9 +17,7 @@ def connected(address: str) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError(
-            '--scheduler needs Dask. Install the cluster extra: pip install ".[cluster]"'
-        ) from None
+        raise InputError('--scheduler needs Dask. Install the cluster extra: pip install ".[cluster]"') from None
     try:
         client = Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -33,9 +31,7 @@ def run_batches(client: Any, batches: list[jobs.Runs]) -> Iterator[jobs.Outcomes
     from distributed import as_completed
 
     firsts = [next(iter(batch.values())) for batch in batches]
-    modules = {
-        name.partition(":")[0] for s in firsts for name in (s.env, s.gradient, s.optimizer) if ":" in name
-    }
+    modules = {name.partition(":")[0] for s in firsts for name in (s.env, s.gradient, s.optimizer) if ":" in name}
     for module in modules:
         if (source := Path(module.removesuffix(".py") + ".py")).is_file():
             client.upload_file(str(source))

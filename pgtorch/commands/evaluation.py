@@ -65,9 +65,7 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
     saved, pi = trained_policy(run)
     settings, long_run = saved.config, saved.config.metric == "reward" or saved.config.weights == "stationary"
     metric: Metric = AverageReward() if long_run else AverageValue(settings.gamma)
-    horizon = (
-        min(default_horizon(metric), _LONGEST_DEFAULT) if horizon is None else check_count("horizon", horizon)
-    )
+    horizon = min(default_horizon(metric), _LONGEST_DEFAULT) if horizon is None else check_count("horizon", horizon)
     world = world_of(run, settings, real=True)
     if gif is not None:
         _save_gif(world, pi, seed, gif)
@@ -88,39 +86,26 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
     whole, limited, lengths, ended = (np.zeros(episodes) for _ in range(4))
     for episode in range(episodes):
         games = (_steps(env, pi, random) for _ in (itertools.count() if long_run else [0]))
-        rewards, terminated, _ = np.array(
-            list(itertools.islice(itertools.chain.from_iterable(games), horizon))
-        ).T
+        rewards, terminated, _ = np.array(list(itertools.islice(itertools.chain.from_iterable(games), horizon))).T
         paid = rewards * gamma ** np.arange(len(rewards))
         whole[episode], limited[episode] = paid.mean() if long_run else paid.sum(), paid[:limit].sum()
         lengths[episode], ended[episode] = len(paid), terminated[-1]
 
     notes = [world.note] if world.note else []
     if long_run:
-        say(
-            f"{settings.env}: reward per step, over {episodes:,} trajectories of {horizon:,} steps with restarts"
-        )
+        say(f"{settings.env}: reward per step, over {episodes:,} trajectories of {horizon:,} steps with restarts")
         rows = [[f"first {horizon:,} steps", sampled(whole), exact(horizon)], ["long run", "", exact(None)]]
         notes.append("The first steps differ from the long run by the time that it takes to settle.")
         if settings.metric == "value":
             notes.append("The run's objective is the long-run figure over 1 − gamma.")
         if limit:
-            notes.append(
-                f"The environment's time limit of {limit} steps is no part of the metric, and was lifted."
-            )
+            notes.append(f"The environment's time limit of {limit} steps is no part of the metric, and was lifted.")
     else:
-        say(
-            f"{settings.env}: return at gamma {gamma:.12g}, over {episodes:,} episodes from the start distribution"
-        )
+        say(f"{settings.env}: return at gamma {gamma:.12g}, over {episodes:,} episodes from the start distribution")
         rows = [["no time limit", sampled(whole), exact(None)]]
         if (cut := 1 - ended.mean()) * gamma**horizon > 1e-6:
-            rows = [
-                ["no time limit", "", exact(None)],
-                [f"first {horizon:,} steps", sampled(whole), exact(horizon)],
-            ]
-            notes.append(
-                f"{cut:.1%} of the episodes were cut before their end. A longer --horizon cuts fewer."
-            )
+            rows = [["no time limit", "", exact(None)], [f"first {horizon:,} steps", sampled(whole), exact(horizon)]]
+            notes.append(f"{cut:.1%} of the episodes were cut before their end. A longer --horizon cuts fewer.")
         if limit and limit <= horizon:
             rows.append([f"time limit of {limit}", sampled(limited), exact(limit)])
             notes.append(

@@ -65,12 +65,7 @@ def _check_same(path: Path, settings: Settings, world: World) -> None:
     stored, wanted = folder.read_config(path).flat(), settings.flat()
     stored["updates"] = max(stored["updates"], settings.updates)
     differing = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
-    if (
-        is_file(settings.env)
-        and world.mdp
-        and (saved := folder.read_world(path))
-        and not same_world(saved, world.mdp)
-    ):
+    if is_file(settings.env) and world.mdp and (saved := folder.read_world(path)) and not same_world(saved, world.mdp):
         differing.append("world")
     if differing:
         raise InputError(f"{path} holds a run with another {differing[0]}. Choose another --out.")
@@ -81,11 +76,7 @@ def run(runs: Runs, shipped: TabularMDP | None = None) -> Outcomes:
     try:
         with warnings.catch_warnings(action="ignore"):  # `check` has reported them
             settings = next(iter(runs.values()))
-            world = (
-                World.of(shipped, settings.env_kwargs)
-                if shipped
-                else open_world(settings.env, settings.env_kwargs)
-            )
+            world = World.of(shipped, settings.env_kwargs) if shipped else open_world(settings.env, settings.env_kwargs)
             for path, each in runs.items():
                 if not (path / folder.CONFIG).exists():
                     (path / folder.WORLD).unlink(missing_ok=True)  # from a start that was killed

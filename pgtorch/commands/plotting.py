@@ -52,22 +52,15 @@ def read_traces(roots: Sequence[Path], x: str, y: str, relative: bool) -> list[T
         columns |= history
         if y in history and not np.isnan(values := history[y]).all():
             if relative and not abs(values[0]) > 0:
-                raise InputError(
-                    f"{y} starts at {values[0]:g} in {folder}, so --relative cannot divide by it."
-                )
+                raise InputError(f"{y} starts at {values[0]:g} in {folder}, so --relative cannot divide by it.")
             traces.append(
                 Trace(
-                    read_config(folder).flat(),
-                    history["update"],
-                    history[x],
-                    values / (values[0] if relative else 1),
+                    read_config(folder).flat(), history["update"], history[x], values / (values[0] if relative else 1)
                 )
             )
     if not traces:
         check_key(y, columns or [y], "logged value")
-        raise InputError(
-            f"none of these runs has logged {y}." + " With no model, try --y estimate." * (y == "gap")
-        )
+        raise InputError(f"none of these runs has logged {y}." + " With no model, try --y estimate." * (y == "gap"))
     if len(traces) < len(folders):
         warnings.warn(
             f"{len(folders) - len(traces):,} of {len(folders):,} runs have not logged {y}, and are left out.",
@@ -87,16 +80,13 @@ def curves_of(traces: list[Trace], over: Sequence[str]) -> list[Curve]:
     named: list[str] = []
     groups: list[tuple[str, ...]] = [()] * len(traces)
     for key in sorted(
-        (key for key in keys if key != "seed" and key not in over),
-        key=lambda key: "." in key and "env" not in key,
+        (key for key in keys if key != "seed" and key not in over), key=lambda key: "." in key and "env" not in key
     ):
         finer = [(*group, value) for group, value in zip(groups, spelling[key], strict=True)]
         if len(set(finer)) > len(set(groups)):
             named, groups = [*named, key], finer
     if (count := len(set(groups))) > len(PALETTE) * len(_DASHES):
-        raise InputError(
-            f"these runs make {count:,} curves, too many to tell apart. Average with --over {named[-1]}."
-        )
+        raise InputError(f"these runs make {count:,} curves, too many to tell apart. Average with --over {named[-1]}.")
     members: dict[tuple[str, ...], dict[Any, list[Trace]]] = defaultdict(lambda: defaultdict(list))
     for index, (group, trace) in enumerate(zip(groups, traces, strict=True)):
         members[group][tuple(spelling[key][index] for key in over or ["seed"])].append(trace)
@@ -105,9 +95,7 @@ def curves_of(traces: list[Trace], over: Sequence[str]) -> list[Curve]:
         units = list(members[group].values())
         runs = [trace for unit in units for trace in unit]
         shared = reduce(np.intersect1d, [trace.updates for trace in runs])
-        label = ", ".join(
-            f"{key} = {value[:40]}" for key, value in zip(named, group, strict=True) if value != "null"
-        )
+        label = ", ".join(f"{key} = {value[:40]}" for key, value in zip(named, group, strict=True) if value != "null")
         if any(trace.updates[-1] > shared[-1] for trace in runs):
             warnings.warn(
                 f"some runs of {label or 'the curve'} are unfinished, so it stops at update {shared[-1]:.0f}.",
@@ -115,9 +103,7 @@ def curves_of(traces: list[Trace], over: Sequence[str]) -> list[Curve]:
             )
         picked = [[(t.x[keep := np.isin(t.updates, shared)], t.y[keep]) for t in unit] for unit in units]
         x, y = np.array([np.mean(unit, 0) for unit in picked]).swapaxes(0, 1)
-        curves.append(
-            Curve(label or "default" * bool(named), x.mean(0), y.mean(0), half_width(y), len(units))
-        )
+        curves.append(Curve(label or "default" * bool(named), x.mean(0), y.mean(0), half_width(y), len(units)))
     return curves
 
 
@@ -139,8 +125,7 @@ def plot(
     traces = read_traces(runs, x, y, relative)
     curves = curves_of(traces, over)
     if log_y and (
-        not any((c.mean > 0).any() for c in curves)
-        or (y != "gap" and any((c.mean < 0).any() for c in curves))
+        not any((c.mean > 0).any() for c in curves) or (y != "gap" and any((c.mean < 0).any() for c in curves))
     ):
         raise InputError(f"{y} is not positive, so it cannot go on a logarithmic axis.")
     figure = Figure(figsize=(5.5, 3.6))
@@ -165,12 +150,7 @@ def plot(
         averaged = any(curve.units > 1 for curve in curves)
         heading = f"Mean and 95% interval over {', '.join(over) or 'seeds'}" if averaged else None
         legend = axes.legend(
-            title=heading,
-            loc="upper center",
-            bbox_to_anchor=(0.5, -0.17),
-            frameon=False,
-            fontsize=9,
-            title_fontsize=9,
+            title=heading, loc="upper center", bbox_to_anchor=(0.5, -0.17), frameon=False, fontsize=9, title_fontsize=9
         )
         for text in (*legend.get_texts(), legend.get_title()):
             text.set_parse_math(False)

@@ -24,13 +24,9 @@ _MAX_ROWS, _MAX_COLUMNS, _LINE = 32, 40, 110
 
 
 def metric_name(settings: Settings) -> str:
-    weights = (
-        f"state {settings.weights}" if isinstance(settings.weights, int) else f"{settings.weights} weights"
-    )
+    weights = f"state {settings.weights}" if isinstance(settings.weights, int) else f"{settings.weights} weights"
     name = (
-        "average reward"
-        if settings.metric == "reward"
-        else f"average value (gamma {settings.gamma:.12g}, {weights})"
+        "average reward" if settings.metric == "reward" else f"average value (gamma {settings.gamma:.12g}, {weights})"
     )
     return name + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
 
@@ -54,17 +50,10 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
     table = mdp.table
     rewards = np.bincount(mdp.pair, table.probability * table.reward).reshape(world.shape)
     alive = (
-        reach(
-            mdp.n_states,
-            mdp.state[~mdp.terminated],
-            mdp.next_state[~mdp.terminated],
-            np.flatnonzero(table.initial),
-        )
+        reach(mdp.n_states, mdp.state[~mdp.terminated], mdp.next_state[~mdp.terminated], np.flatnonzero(table.initial))
         >= 0
     )
-    if np.ptp(rewards[alive]) == 0 and (
-        discount_of(metric) is None or not rewards.any() or not mdp.terminated.any()
-    ):
+    if np.ptp(rewards[alive]) == 0 and (discount_of(metric) is None or not rewards.any() or not mdp.terminated.any()):
         warnings.warn("every step pays the same, so this metric cannot tell policies apart.", stacklevel=1)
     elif discount_of(metric) is None and mdp.terminated[alive[mdp.state]].any():
         # Look for a way to earn the best rate at every step, from the start, and never finish.
@@ -81,25 +70,14 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
 
 
 def status(rows: list[dict[str, Any]]) -> str:
-    formats = (
-        {"objective": ".6f", "gap": ".2e"} if rows and rows[0]["gap"] is not None else {"estimate": ".6g"}
-    )
-    return (
-        "  ".join(f"{k} {statistics.fmean(row[k] for row in rows):{f}}" for k, f in formats.items())
-        if rows
-        else ""
-    )
+    formats = {"objective": ".6f", "gap": ".2e"} if rows and rows[0]["gap"] is not None else {"estimate": ".6g"}
+    return "  ".join(f"{k} {statistics.fmean(row[k] for row in rows):{f}}" for k, f in formats.items()) if rows else ""
 
 
 def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     (first, settings), lines = next(iter(runs.items())), [""]
     summaries = [read_summary(path) or {} for path in runs]
-    if (
-        len(runs) == 1
-        and settings.record == "full"
-        and world.mdp is not None
-        and (policy := load_run(first).policy)
-    ):
+    if len(runs) == 1 and settings.record == "full" and world.mdp is not None and (policy := load_run(first).policy):
         lines += _grid(world.mdp, policy().detach(), settings.gamma)
 
     def result(key: str, label: str, form: str, remark: str = "") -> str:
@@ -108,9 +86,7 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
         return f"{label:10} {statistics.fmean(values):{form}}{spread if len(runs) > 1 and key != 'optimum' else ''}{remark}"
 
     if world.mdp is None:
-        lines.append(
-            result("estimate", "estimate", ".6g", "  (sampled: there is no model to give the exact value)")
-        )
+        lines.append(result("estimate", "estimate", ".6g", "  (sampled: there is no model to give the exact value)"))
     else:
         tabular = (
             ""
@@ -149,10 +125,7 @@ def _grid(mdp: TabularMDP, pi: Tensor, gamma: float) -> list[str]:
     numbers[cells != "#"] = [brief(value, np.abs(values).max()) for value in values]
     width = max(map(len, numbers.ravel()))
     left = ["Policy", *(" ".join(row) for row in np.where(np.isin(cells, ["G", "H"]), cells, arrows))]
-    right = [
-        f"Values (gamma {gamma:.12g})",
-        *(" ".join(cell.rjust(width) for cell in row) for row in numbers),
-    ]
+    right = [f"Values (gamma {gamma:.12g})", *(" ".join(cell.rjust(width) for cell in row) for row in numbers)]
     if len(left[1]) + len(right[1]) + 4 <= _LINE:
         return [f"{a:{max(6, len(left[1]))}}    {b}" for a, b in zip(left, right, strict=True)] + [""]
     return [*left, "", *(right if len(right[1]) <= _LINE else [f"The values are drawn in {PICTURE}."]), ""]

@@ -31,9 +31,7 @@ def _job(name: str, *arguments: Any) -> Any:
 def sweep(study: Path, out: Path, workers: int | None, scheduler: str | None, record: str | None) -> int:
     combinations = read_study(study, record)
     if scheduler is not None and workers is not None:
-        raise InputError(
-            "--workers sets local processes; with --scheduler, start as many Dask workers as you like."
-        )
+        raise InputError("--workers sets local processes; with --scheduler, start as many Dask workers as you like.")
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file, and a study needs a folder.")
     total = sum(len(combination.seeds) for combination in combinations)
@@ -51,9 +49,7 @@ def sweep(study: Path, out: Path, workers: int | None, scheduler: str | None, re
         )
         say(f"Checking {len(combinations):,} combinations of {study}")
         try:
-            checked = list(
-                local(joblib.delayed(_job)("check", combination, out) for combination in combinations)
-            )
+            checked = list(local(joblib.delayed(_job)("check", combination, out) for combination in combinations))
         except InputError as error:
             raise InputError(f"{study}: {error}") from None
         for message in {message for *_, messages in checked for message in messages}:
@@ -79,17 +75,13 @@ def sweep(study: Path, out: Path, workers: int | None, scheduler: str | None, re
                     outcomes |= batch
                     show(len(outcomes), str)
         except BrokenExecutor:
-            raise RunError(
-                "a worker was killed, perhaps for lack of memory. Run the sweep again to go on."
-            ) from None
+            raise RunError("a worker was killed, perhaps for lack of memory. Run the sweep again to go on.") from None
     return _sum_up(combinations, outcomes, out)
 
 
 def _cell(value: Any) -> Any:
     """A spreadsheet must not take text for a formula."""
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-    )
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
 def _sum_up(combinations: list[Combination], outcomes: dict[Path, Any], out: Path) -> int:
@@ -99,9 +91,7 @@ def _sum_up(combinations: list[Combination], outcomes: dict[Path, Any], out: Pat
     writer.writerow([*map(_cell, axes), "seed", *shared, "error", "folder"])
     for combination in combinations:
         runs = combination.runs(out)
-        values = [
-            spelt(value) if isinstance(value, list | dict) else value for value in combination.axes.values()
-        ]
+        values = [spelt(value) if isinstance(value, list | dict) else value for value in combination.axes.values()]
         for path, settings in runs.items():
             summary, error = ({}, outcomes[path]) if isinstance(outcomes[path], str) else (outcomes[path], "")
             place = path.relative_to(out).as_posix()

@@ -25,12 +25,7 @@ def start(settings: Settings, out: Path | None, seeds: int | None, config: Path 
     """Begin new runs. If they repeat a run's `config`, a map or arrays come from that run's own copy."""
     if out is not None:
         folder.check_unused(out)
-    if (
-        config
-        and is_file(settings.env)
-        and config.name == folder.CONFIG
-        and (config.parent / folder.METRICS).exists()
-    ):
+    if config and is_file(settings.env) and config.name == folder.CONFIG and (config.parent / folder.METRICS).exists():
         stored = folder.read_world(config.parent)
     else:
         stored = None
@@ -51,14 +46,8 @@ def start(settings: Settings, out: Path | None, seeds: int | None, config: Path 
 
 
 def resume(out: Path, updates: int | None) -> int:
-    seeds = (
-        []
-        if (out / folder.CONFIG).exists()
-        else [path.parent for path in out.glob(f"seed-*/{folder.CONFIG}")]
-    )
-    runs = dict(
-        sorted(((path, folder.read_config(path)) for path in seeds or [out]), key=lambda run: run[1].seed)
-    )
+    seeds = [] if (out / folder.CONFIG).exists() else [path.parent for path in out.glob(f"seed-*/{folder.CONFIG}")]
+    runs = dict(sorted(((path, folder.read_config(path)) for path in seeds or [out]), key=lambda run: run[1].seed))
     updates = max(settings.updates for settings in runs.values()) if updates is None else updates
     runs = {path: replace(settings, updates=updates) for path, settings in runs.items()}
     first, settings = next(iter(runs.items()))

@@ -108,15 +108,9 @@ def _sampled(means: Array, truth: Array, each: int) -> tuple[Sampled, Sampled, S
     """
     mean = means.mean(0)
     inner = (means - mean) @ (means - mean).T
-    shares = (
-        np.random.default_rng(0).multinomial(BATCHES, np.full(BATCHES, 1 / BATCHES), _RESAMPLES) / BATCHES
-    )
+    shares = np.random.default_rng(0).multinomial(BATCHES, np.full(BATCHES, 1 / BATCHES), _RESAMPLES) / BATCHES
     radius = math.sqrt(np.quantile(((shares @ inner) * shares).sum(-1), 0.95))
-    bias, angle, length = (
-        float(np.linalg.norm(mean - truth)),
-        _angle(mean, truth),
-        float(np.linalg.norm(mean)),
-    )
+    bias, angle, length = (float(np.linalg.norm(mean - truth)), _angle(mean, truth), float(np.linalg.norm(mean)))
     turn = math.degrees(math.asin(radius / length)) if radius < length else 180.0
     squares = np.diag(inner) * each * BATCHES / (BATCHES - 1)
     return (

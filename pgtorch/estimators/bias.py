@@ -77,10 +77,7 @@ def check_estimator(
     however many logits there are. A relative bias under `tolerance` is allowed. The default generator is seeded.
     """
     pi, half = one_policy(mdp, pi), check_count("samples", samples, 20) // 2
-    confidence, tolerance = (
-        check_number("confidence", confidence, 0.5, 1),
-        check_number("tolerance", tolerance, 0),
-    )
+    confidence, tolerance = (check_number("confidence", confidence, 0.5, 1), check_number("tolerance", tolerance, 0))
     generator = generator or torch.Generator().manual_seed(0)
     truth = logit_gradient(lambda pi: metric(mdp, pi), pi).ravel()
     scale = float(np.linalg.norm(truth))
@@ -97,9 +94,7 @@ def check_estimator(
         total, squares = total + error, squares + error @ error
     mean = total / (2 * half)
     if truth.any() and np.abs(mean + truth).max() <= 1e-9 * np.abs(truth).max() and scale != 1:
-        raise InputError(
-            "every estimate was 0, as if no reward was ever met. Sample more, or use an easier world."
-        )
+        raise InputError("every estimate was 0, as if no reward was ever met. Sample more, or use an easier world.")
     noise = max(squares / (2 * half) - mean @ mean, 0) / (2 * half - 1)
     t = (np.mean(along) - tolerance) / max(np.std(along, ddof=1) / math.sqrt(half), 1e-15)
     p_value, bias = float(stdtr(half - 1, -t)), math.sqrt(max(mean @ mean - noise, 0))

@@ -40,9 +40,7 @@ class Moments:
 
 def check_size(mdp: TabularMDP) -> None:
     if mdp.n_states > MAX_STATES:
-        raise InputError(
-            f"exact moments take up to {MAX_STATES:,} states, and this MDP has {mdp.n_states:,}."
-        )
+        raise InputError(f"exact moments take up to {MAX_STATES:,} states, and this MDP has {mdp.n_states:,}.")
 
 
 @torch.no_grad()
@@ -93,9 +91,7 @@ def _lifetime_visits(mdp: TabularMDP, pi: Tensor, start: Tensor, what: str) -> T
     try:
         return discounted_occupancy(mdp, pi, 1.0, start)
     except InputError:
-        raise InputError(
-            f"{what} with horizon=math.inf needs a policy that terminates, or it diverges."
-        ) from None
+        raise InputError(f"{what} with horizon=math.inf needs a policy that terminates, or it diverges.") from None
 
 
 def _endless(
@@ -110,11 +106,7 @@ def _endless(
         visits = _lifetime_visits(mdp, pi, start, "the mean without γᵗ")
     elif scheme.fade == 1:
         metric(mdp, pi)  # raises unless the total reward is defined; then endless visits have no advantage
-        visits = (
-            Chain(mdp, pi[None], 1.0)
-            .system.visits(torch.cat([start, start.new_zeros(1)])[None])
-            .plain()[0, :-1]
-        )
+        visits = Chain(mdp, pi[None], 1.0).system.visits(torch.cat([start, start.new_zeros(1)])[None]).plain()[0, :-1]
     else:
         visits = discounted_occupancy(mdp, pi, scheme.fade, start)
     return visits, advantages(mdp, pi, AverageValue(scheme.decay, entropy=metric.entropy))
@@ -138,19 +130,10 @@ def _cut(
     for bit in f"{scheme.horizon - 1:b}":
         forward, backward = scheme.fade**steps * power, scheme.decay**steps * power
         both = forward @ both + both @ backward + visits[:, None] * values
-        visits, values, power, steps = (
-            visits + forward @ visits,
-            values + values @ backward,
-            power @ power,
-            2 * steps,
-        )
+        visits, values, power, steps = (visits + forward @ visits, values + values @ backward, power @ power, 2 * steps)
         if bit == "1":
             visits, values = start + scheme.fade * moves @ visits, paid + scheme.decay * values @ moves
-            both, power, steps = (
-                start[:, None] * values + scheme.fade * moves @ both,
-                moves @ power,
-                steps + 1,
-            )
+            both, power, steps = (start[:, None] * values + scheme.fade * moves @ both, moves @ power, steps + 1)
     visits = start + scheme.fade * moves @ visits
     later = _then(mdp, both.numpy())[mdp.state, _heads(mdp)]
     future = torch.from_numpy(np.bincount(mdp.pair, table.probability * later).reshape(n, -1))
@@ -171,19 +154,23 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
 
     Split G_t into the rewards before u and λ^{u−t} G_u. Given S_u = s, the step u contributes the vectors
     α = E[ψ (G − b)] and β = E[ψ (G − b) G]. The ways back to s are summed by K_x = Σ_n (xP)ⁿ.
+
+    G_t − b is unchanged if each reward becomes its TD error and b becomes b − v_π. Then no large numbers cancel.
     """
     omega, gamma, n, table, head = scheme.fade, scheme.decay, mdp.n_states, mdp.table, _heads(mdp)
     if omega == 1:
         _lifetime_visits(mdp, pi, start, "the variance with undiscounted steps")
-    policy, rho, s = pi.numpy(), table.reward, mdp.state
+    chain, policy, s = Chain(mdp, pi[None], gamma), pi.numpy(), mdp.state
+    rho, b = (
+        table.reward + chain.steps(rewards := chain.rewards())[0].numpy(),
+        b - chain.system.values(rewards)[0, :n].numpy(),
+    )
 
     @cache
     def inverse(discount: float) -> Array:
         """K, [S + 1, S]. The last row is for what follows a terminating outcome."""
         system = Chain(mdp, pi[None], discount).system
-        return np.hstack(
-            [system.values(unit[None]).numpy().T for unit in torch.eye(n + 1, dtype=pi.dtype)[:n]]
-        )
+        return np.hstack([system.values(unit[None]).numpy().T for unit in torch.eye(n + 1, dtype=pi.dtype)[:n]])
 
     def expected(by_outcome: Array) -> Array:
         return np.bincount(mdp.pair, table.probability * by_outcome).reshape(n, -1)
@@ -193,10 +180,8 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
         vector = policy * (by_pair - (policy * by_pair).sum(-1, keepdims=True))
         return np.ravel(vector - (policy * vector).sum(-1, keepdims=True))[mdp.pair]
 
-    v = inverse(gamma) @ (policy * expected(rho)).sum(-1)
-    square = inverse(gamma**2) @ (policy * expected(rho**2 + 2 * gamma * rho * v[head])).sum(-1)
-    q = expected(rho + gamma * v[head])
-    q_square = expected(rho**2 + 2 * gamma * rho * v[head] + gamma**2 * square[head])
+    square = inverse(gamma**2) @ (policy * expected(rho**2)).sum(-1)
+    q, q_square = expected(rho), expected(rho**2 + gamma**2 * square[head])
     norms = 1 - 2 * policy + (policy**2).sum(-1, keepdims=True)
     same_step = norms * (q_square - 2 * b[:, None] * q + b[:, None] ** 2)
 

@@ -52,15 +52,11 @@ class Scheme(NamedTuple):
     @staticmethod
     def of(metric: Metric, horizon: int | None, trace_decay: float, discount_steps: bool) -> "Scheme":
         gamma, beta = discount_of(metric), check_number("trace_decay", trace_decay, 0, 1)
-        steps = (
-            default_horizon(metric) if horizon is None else check_count("horizon", horizon, 1, MAX_HORIZON)
-        )
+        steps = default_horizon(metric) if horizon is None else check_count("horizon", horizon, 1, MAX_HORIZON)
         if gamma is not None:
             return Scheme(False, steps, 1.0, gamma if discount_steps else 1.0, gamma)
         if not discount_steps:
-            raise InputError(
-                "discount_steps=False needs fixed weights: in the long run there is no γᵗ to drop."
-            )
+            raise InputError("discount_steps=False needs fixed weights: in the long run there is no γᵗ to drop.")
         return Scheme(True, steps, long_run_scale(metric) / steps, 1.0, beta)
 
     def rule(self) -> tuple[Array, float, float]:
@@ -86,13 +82,7 @@ def log_or_zero(pi: Array) -> Array:
 
 
 def tally(
-    mdp: TabularMDP,
-    pi: Tensor,
-    metric: Metric,
-    scheme: Scheme,
-    episodes: int,
-    center: Any,
-    generator: Generators,
+    mdp: TabularMDP, pi: Tensor, metric: Metric, scheme: Scheme, episodes: int, center: Any, generator: Generators
 ) -> Tally:
     """Sample `episodes` trajectories for each policy, and keep only their sums."""
     batch, episodes = checked(mdp, pi).numpy(force=True), check_count("episodes", episodes)
@@ -131,9 +121,7 @@ def tally(
 def averaged(scheme: Scheme, episodes: int, sums: Array, rewards: Array, steps: Array, cut: Array) -> Tally:
     """The tally of sums over `episodes` trajectories."""
     share = scheme.weight / episodes
-    return Tally(
-        share * sums[..., 0], share * sums[..., 1], share * rewards, steps.astype(np.int64), cut / episodes
-    )
+    return Tally(share * sums[..., 0], share * sums[..., 1], share * rewards, steps.astype(np.int64), cut / episodes)
 
 
 def warn_of_cuts(scheme: Scheme, counted: Tally) -> None:
@@ -163,8 +151,7 @@ def surrogate(pi: Tensor, counted: Tally, baseline: Any, entropy: float) -> Tens
     weights = counted.returns
     if baseline is not None:
         weights = (
-            weights
-            - spread_over("baseline", baseline, pi.shape[:-1]).reshape(len(batch), -1, 1) * counted.visits
+            weights - spread_over("baseline", baseline, pi.shape[:-1]).reshape(*batch.shape[:2], 1) * counted.visits
         )
     gradient = weights / np.where(batch > 0, batch, 1)
     if entropy:  # the bonus also depends on π directly
@@ -196,9 +183,7 @@ class _NoDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> None:
-        raise InputError(
-            "REINFORCE estimates the first derivative only. Use the exact metric for second ones."
-        )
+        raise InputError("REINFORCE estimates the first derivative only. Use the exact metric for second ones.")
 
 
 def reinforce(

@@ -40,12 +40,8 @@ def draw_seeds(generator: Generators, count: int) -> list[int]:
     """One seed for each member of a batch."""
     generators = list(generator) if isinstance(generator, Sequence) else [generator] * count
     if len(generators) != count or not all(g is None or isinstance(g, torch.Generator) for g in generators):
-        raise InputError(
-            f"generator must be a torch.Generator, or a list of one for each of the {count} policies."
-        )
-    return [
-        int(torch.randint(2**63 - 1, (), generator=g, device=g.device if g else "cpu")) for g in generators
-    ]
+        raise InputError(f"generator must be a torch.Generator, or a list of one for each of the {count} policies.")
+    return [int(torch.randint(2**63 - 1, (), generator=g, device=g.device if g else "cpu")) for g in generators]
 
 
 def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
@@ -55,9 +51,7 @@ def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
 def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, generator: Generators) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from the distributions `start` [1 or B, S]."""
     table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
-    starts = [
-        fill_urns(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)
-    ]
+    starts = [fill_urns(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
     walks = []
     for member, seed in enumerate(draw_seeds(generator, len(pi))):
         outcomes = fill_urns(first, pi[member].ravel()[mdp.pair] * table.probability)
@@ -88,16 +82,11 @@ def sample(
     batch = checked(mdp, pi).numpy(force=True)
     episodes, horizon = check_count("episodes", episodes), check_count("horizon", horizon, 1, MAX_HORIZON)
     if (steps := len(batch) * episodes * horizon) > _MAX_RECORDED_STEPS:
-        raise InputError(
-            f"{steps:,} steps are too many to hold: sample at most {_MAX_RECORDED_STEPS:,} at a time."
-        )
+        raise InputError(f"{steps:,} steps are too many to hold: sample at most {_MAX_RECORDED_STEPS:,} at a time.")
     if is_stationary(start):
         start = stationary_distribution(mdp, pi.detach())
     walks = prepare_walks(mdp, batch, fixed_weights(mdp, start, pi.shape[:-2]), generator)
-    outcomes, last = (
-        np.full((len(batch), episodes, horizon), -1),
-        np.empty((len(batch), episodes, 1), np.int64),
-    )
+    outcomes, last = (np.full((len(batch), episodes, horizon), -1), np.empty((len(batch), episodes, 1), np.int64))
 
     def task(first: int, stop: int) -> None:
         for member, walk in enumerate(walks):
@@ -111,9 +100,7 @@ def sample(
     truncated = (np.arange(horizon) == horizon - 1) & ~terminated
 
     def field(array: Array) -> Tensor:
-        kept = torch.from_numpy(
-            np.where(mask, array, array.dtype.type(0)).reshape(*pi.shape[:-2], episodes, horizon)
-        )
+        kept = torch.from_numpy(np.where(mask, array, array.dtype.type(0)).reshape(*pi.shape[:-2], episodes, horizon))
         return kept.to(pi.device, pi.dtype if kept.is_floating_point() else kept.dtype)
 
     fields = states, actions, mdp.table.reward[outcomes], next_states, terminated, truncated, mask

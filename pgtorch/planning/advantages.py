@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import Metric, discount_of
-from pgtorch.solver.chain import Chain, checked
+from pgtorch.solver.chain import Chain, checked, entropies
 from pgtorch.values import like
 
 #: Differences below this share of the numbers that made them are taken for rounding.
@@ -23,33 +24,38 @@ class Comparison(NamedTuple):
 
 
 @torch.no_grad()
-def compare(
-    mdp: TabularMDP, pi: Tensor, gamma: float | None, entropy: float
-) -> tuple[Comparison | None, Comparison]:
+def compare(mdp: TabularMDP, pi: Tensor, gamma: float | None, entropy: float) -> tuple[Comparison | None, Comparison]:
     """How actions change the gain, if several closed classes let them, and then the value or (γ = None) the bias."""
     chain = Chain(mdp, pi, "long run" if gamma is None else gamma, entropy)
-    scale = float(chain.reward.abs().max()) + entropy
+    chain = chain.anchored() if gamma is None else chain
+    head, own = torch.from_numpy(chain.graph.head[: len(mdp.pair)]), chain.pi
+    paid = pad((own * chain.expected(chain.reward.abs())).sum(-1) + entropy * entropies(own), (0, 1))
 
-    def comparison(sources: Tensor, rewards: Tensor | float, steps: Tensor, floor: float) -> Comparison:
-        q, values = chain.expected(rewards + steps), chain.system.values(sources)
-        q = q - q.gather(-1, chain.pi.argmax(-1, True))
-        size = (
-            chain.expected(abs(rewards) + steps.abs())
-            + floor
-            + (1 - chain.gamma) * values[:, :-1, None].abs().nan_to_num()
-        )
-        return Comparison(q - (chain.pi * q).sum(-1, True), NOISE * size + 1e-300, values)
+    def around(sources: Tensor) -> Tensor:
+        """For each outcome, the values of `sources` at both its ends."""
+        values = chain.system.values(sources)
+        return values[:, head] + values[:, chain.state]
 
-    if gamma is not None:
-        rewards = chain.rewards()
-        return None, comparison(rewards, chain.reward, chain.steps(rewards), scale if gamma == 1 else 0.0)
-    chain = chain.anchored()
-    gains, surplus = chain.gain_and_bias_sources()
+    def comparison(sources: Tensor, terms: Tensor, sizes: Tensor) -> Comparison:
+        """From each outcome's term of q, and the size of the numbers that made it."""
+        q, noise = chain.expected(terms), NOISE * chain.expected(sizes)
+        q = q - q.gather(-1, own.argmax(-1, True))
+        noise = noise + (own * noise).sum(-1, True) + 1e-300
+        return Comparison(q - (own * q).sum(-1, True), noise, chain.system.values(sources))
+
     by_gain = None
-    if ((chain.root == chain.nodes) & chain.is_state).sum(-1).max() > 1:
+    if gamma is None and ((chain.root == chain.nodes) & chain.is_state).sum(-1).max() > 1:
+        gains = chain.gain_sources(chain.rewards())
         steps = chain.steps(gains)
-        by_gain = comparison(gains, 0.0, torch.where(steps.abs() > NOISE * scale, steps, 0), 0.0)
-    return by_gain, comparison(surplus, chain.reward, chain.steps(surplus), scale)
+        steps = torch.where(steps.abs() > NOISE * around(chain.gain_sources(paid)), steps, 0)
+        by_gain = comparison(gains, steps, steps.abs())
+    if gamma is None:
+        sources, floor = chain.bias_sources, paid.amax(-1, True)
+    else:
+        sources = chain.rewards()
+        floor = around(torch.where(chain.closed, 0, paid)) if gamma == 1 else (1 - gamma) * around(paid)
+    steps = chain.steps(sources)
+    return by_gain, comparison(sources, chain.reward + steps, chain.reward.abs() + steps.abs() + floor.clamp(max=1e300))
 
 
 def advantages(mdp: TabularMDP, pi: Tensor, metric: Metric) -> Tensor:

@@ -1,6 +1,6 @@
 """`optimum`, by policy iteration: Howard's multichain form for the long run, and its soft form with entropy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -42,8 +42,10 @@ def optimum(mdp: TabularMDP, metric: Metric) -> Optimum:
         weighted = gathered(torch.as_tensor(fixed_weights(mdp, metric.weights)))[0, 0] > 0
         if gamma == 1:
             allowed, actions = _defined_policies(mdp, moves, weighted)
-    policy = _iterate(mdp, moves, gamma, allowed, actions)
+    policy = _iterate(mdp, moves, replace(metric, entropy=0.0), allowed, actions)
     if metric.entropy:
+        if gamma is None:  # from a deterministic policy, underflow would split the chain into classes at every step
+            policy = _iterate_softly(mdp.continuing(), 0.9999, metric.entropy, torch.from_numpy(allowed), policy)
         policy = _iterate_softly(mdp, gamma, metric.entropy, torch.from_numpy(allowed), policy)
     return Optimum(float(metric(mdp, policy)), policy)
 
@@ -66,26 +68,33 @@ def _compare(
     return by_gain, by_value._replace(advantage=torch.where(allowed, by_value.advantage, -torch.inf))
 
 
-def _iterate(mdp: TabularMDP, moves: Moves, gamma: float | None, allowed: Array, actions: Array) -> Tensor:
-    def improved(by: Comparison | None) -> bool:
-        discount = 1.0 if gamma is None else gamma
-        return by is not None and improve(moves, *(part.numpy().ravel() for part in by), discount, actions)  # type: ignore[call-arg,arg-type]
+def _iterate(mdp: TabularMDP, moves: Moves, metric: Metric, allowed: Array, actions: Array) -> Tensor:
+    gamma = discount_of(metric)
 
-    seen = set()
+    def improved(by: Comparison | None) -> bool:
+        if by is None:
+            return False
+        # With ties made exact, a rise elsewhere breaks them however small it is: it may be collected very often.
+        advantage = torch.where(by.advantage.abs() > by.noise, by.advantage, 0).numpy().ravel()
+        return improve(moves, advantage, by.values.numpy().ravel(), 1.0 if gamma is None else gamma, actions)
+
+    best, seen = (-np.inf, actions.copy()), set()
     for _ in range(_MAX_ITERATIONS):
-        pi = torch.from_numpy(np.eye(mdp.n_actions)[actions])
+        pi, before = torch.from_numpy(np.eye(mdp.n_actions)[actions]), actions.copy()
         seen.add(hash(actions.tobytes()))
-        changed = any(map(improved, _compare(mdp, pi, gamma, 0.0, torch.from_numpy(allowed))))
-        # Only rounding can bring a policy back, and then all those on the way are equally good.
-        if not changed or hash(actions.tobytes()) in seen:
+        by_gain, by_value = _compare(mdp, pi, gamma, 0.0, torch.from_numpy(allowed))
+        if not (improved(by_gain) or improved(by_value)):
             return pi
+        if hash(actions.tobytes()) in seen:  # only rounding can bring a policy back: go round again, and take the best
+            if (value := float(metric(mdp, pi))) == best[0] and np.array_equal(before, best[1]):
+                return pi
+            best = (value, before) if value > best[0] else best
     raise RunError(f"policy iteration did not settle in {_MAX_ITERATIONS:,} steps.")
 
 
-def _iterate_softly(
-    mdp: TabularMDP, gamma: float | None, entropy: float, allowed: Tensor, pi: Tensor
-) -> Tensor:
+def _iterate_softly(mdp: TabularMDP, gamma: float | None, entropy: float, allowed: Tensor, pi: Tensor) -> Tensor:
     """π ← softmax(q / τ), which is Newton's method on the soft Bellman equation."""
+    record, stalled = -torch.inf, 0
     for _ in range(_MAX_ITERATIONS):
         by_gain, by_value = _compare(mdp, pi, gamma, entropy, allowed)
         advantage, usable = by_value.advantage[0], allowed.any(-1, True)
@@ -96,7 +105,13 @@ def _iterate_softly(
         if by_gain is not None and (better := by_gain.advantage[0] > by_gain.noise[0]).any():
             following = torch.where(better.any(-1, True), better / better.sum(-1, True, dtype=pi.dtype), pi)
         elif (rise <= (pi * by_value.noise[0]).sum(-1) + 1e-13 * entropy).all():
+            _compare(mdp, following, gamma, entropy, allowed)  # which raises if it has become endless
             return following
+        if gamma is not None and gamma < 1:  # values can only rise, so once they stop the rest is rounding
+            total = float(by_value.values.sum())
+            record, stalled = (total, 0) if total > record else (record, stalled + 1)
+            if stalled == 10:
+                return pi
         pi = following
     raise RunError(f"soft policy iteration did not settle in {_MAX_ITERATIONS:,} steps.")
 

@@ -38,19 +38,15 @@ def _benefit(moves: Moves, advantage: Array, rise: Array, gamma: float, pair: in
 
 
 @kernel
-def improve(
-    moves: Moves, advantage: Array, noise: Array, values: Array, gamma: float, actions: Array
-) -> bool:
-    """Switch each state to a clearly better action, and say whether any did. Arrays by pair are flat.
+def improve(moves: Moves, advantage: Array, values: Array, gamma: float, actions: Array) -> bool:
+    """Switch each state to a better action, and say whether any did. Arrays by pair are flat.
 
     States go in order of their new value, as in Dijkstra's method, and each counts on the `rise` in value of
     those before it. Every rise is a lower bound, so the new policy is better, as after an ordinary greedy step.
     """
     n, changed = moves.n_actions, False
     rise, done = np.zeros(len(actions) + 1), np.zeros(len(actions), np.bool_)
-    queue = [
-        (-values[p // n] - advantage[p], p // n) for p in range(len(advantage)) if advantage[p] > noise[p]
-    ]
+    queue = [(-values[p // n] - advantage[p], p // n) for p in range(len(advantage)) if advantage[p] > 0]
     heapq.heapify(queue)
     while queue:
         s = heapq.heappop(queue)[1]
@@ -59,13 +55,13 @@ def improve(
         best = _benefit(moves, advantage, rise, gamma, s * n + actions[s])
         for pair in range(s * n, s * n + n):
             benefit = _benefit(moves, advantage, rise, gamma, pair)
-            if benefit > best + noise[pair] + 1e-13 * abs(best):
+            if benefit > best + 1e-13 * abs(best) + 1e-300:
                 best, actions[s], changed = benefit, pair - s * n, True
         rise[s], done[s] = max(best, 0.0), True
         for pair in moves.pairs[moves.arrivals[s] : moves.arrivals[s + 1]]:
             if not done[pair // n]:
                 benefit = _benefit(moves, advantage, rise, gamma, pair)
-                if benefit > noise[pair]:
+                if benefit > 1e-300:
                     heapq.heappush(queue, (-values[pair // n] - benefit, pair // n))
     return changed
 

@@ -39,9 +39,7 @@ def resolve(settings: Settings, world: World) -> Settings:
     """Refuse combinations that make no sense, and write out the defaults that depend on other settings."""
     is_exact, is_table = settings.gradient == "exact", settings.policy == "table"
     if world.mdp is None and is_exact:
-        raise InputError(
-            f"{world.note} Exact gradients need one; --gradient reinforce samples through env.step."
-        )
+        raise InputError(f"{world.note} Exact gradients need one; --gradient reinforce samples through env.step.")
     if is_exact and settings.gradient_kwargs:
         raise InputError("gradient_kwargs do not apply to the exact gradient.")
     if settings.sampler == "env" and settings.gradient != "reinforce":
@@ -53,9 +51,7 @@ def resolve(settings: Settings, world: World) -> Settings:
         )
     for key in ("lr", "maximize"):
         if key in settings.optimizer_kwargs:
-            raise InputError(
-                f"{key} does not belong in optimizer_kwargs: runs maximise, at the rate given by lr."
-            )
+            raise InputError(f"{key} does not belong in optimizer_kwargs: runs maximise, at the rate given by lr.")
     defaults: dict[str, Any] = {}
     if settings.optimizer == "adam":
         defaults = adam_defaults(is_exact, is_table, settings.entropy)
@@ -96,10 +92,7 @@ def build_policy(settings: Settings, world: World, generator: torch.Generator) -
         last, inputs = policy.weights, float(policy.features.square().sum(-1).mean())
     else:
         policy = MLPPolicy(state_features(world.mdp, n_states), n_actions, generator=generator)
-        last, inputs = (
-            policy.outer,
-            float((policy.features @ policy.inner.data).tanh().square().sum(-1).mean()),
-        )
+        last, inputs = (policy.outer, float((policy.features @ policy.inner.data).tanh().square().sum(-1).mean()))
     if settings.init_scale:
         last.data.normal_(0, settings.init_scale / (inputs or 1) ** 0.5, generator=generator)
     return policy
@@ -115,18 +108,12 @@ def build_learner(settings: Settings, world: World) -> Learner:
 def _estimator(settings: Settings, world: World) -> Estimator:
     if settings.gradient == "exact":
         return exact
-    sampling = {
-        "episodes": settings.episodes,
-        "horizon": settings.horizon,
-        "trace_decay": settings.trace_decay,
-    }
+    sampling = {"episodes": settings.episodes, "horizon": settings.horizon, "trace_decay": settings.trace_decay}
     if settings.gradient == "reinforce":
         kind = functools.partial(EnvReinforce, world.make_env) if steps_env(settings, world) else Reinforce
         return _made("gradient", settings.gradient, kind, *sampling.values(), **settings.gradient_kwargs)  # type: ignore[no-any-return]
     own = _load(settings.gradient)
-    wanted = {
-        name: value for name, value in sampling.items() if name in inspect.signature(own).parameters and value
-    }
+    wanted = {name: value for name, value in sampling.items() if name in inspect.signature(own).parameters and value}
     return _instance("gradient", settings.gradient, own, wanted | settings.gradient_kwargs, 3, generator=None)  # type: ignore[no-any-return]
 
 
@@ -138,13 +125,9 @@ def _update(settings: Settings, policy: nn.Module) -> Update:
     return _instance("optimizer", settings.optimizer, kind, kwargs, 2)  # type: ignore[no-any-return]
 
 
-def _instance(
-    setting: str, name: str, kind: Any, kwargs: dict[str, Any], positional: int, **keywords: Any
-) -> Any:
+def _instance(setting: str, name: str, kind: Any, kwargs: dict[str, Any], positional: int, **keywords: Any) -> Any:
     """A class is made with `kwargs`, and a function gets them on each call. Either must fit the protocol."""
-    instance = (
-        _made(setting, name, kind, **kwargs) if isinstance(kind, type) else functools.partial(kind, **kwargs)
-    )
+    instance = _made(setting, name, kind, **kwargs) if isinstance(kind, type) else functools.partial(kind, **kwargs)
     _made(setting, name, lambda: inspect.signature(instance).bind(*[None] * positional, **keywords))
     return instance
 

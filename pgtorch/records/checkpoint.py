@@ -19,9 +19,7 @@ FORMAT = 1
 
 def check_format(found: object, path: Path) -> None:
     if str(found) != str(FORMAT):
-        raise InputError(
-            f"{path} has format {found}, and this pgtorch reads format {FORMAT}. Upgrade pgtorch."
-        )
+        raise InputError(f"{path} has format {found}, and this pgtorch reads format {FORMAT}. Upgrade pgtorch.")
 
 
 def encode(state: dict[str, Any]) -> bytes:
@@ -45,9 +43,7 @@ def encode(state: dict[str, Any]) -> bytes:
         )
 
     text = json.dumps(tree(state, ""))
-    return safetensors.torch.save(
-        tensors, {"format": str(FORMAT), "state": text, "sha256": _digest(text, tensors)}
-    )
+    return safetensors.torch.save(tensors, {"format": str(FORMAT), "state": text, "sha256": _digest(text, tensors)})
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
@@ -62,9 +58,7 @@ def load(path: Path) -> dict[str, Any]:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         check_format(metadata["format"], path)
-        cause = (
-            "" if metadata["sha256"] == _digest(metadata["state"], tensors) else "its checksum does not match"
-        )
+        cause = "" if metadata["sha256"] == _digest(metadata["state"], tensors) else "its checksum does not match"
     except (safetensors.SafetensorError, OSError, KeyError) as error:
         cause = str(error)
     if cause:

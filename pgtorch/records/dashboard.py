@@ -52,10 +52,7 @@ class Dashboard:
         earlier = sorted(folder.glob("events.out.tfevents.*"))
         # Files are read in the order of their names, whatever the clock has done since the last leg.
         second = max(
-            [
-                int(time.time()),
-                *(int(p.name.split(".")[3]) for p in earlier if p.name.split(".")[3].isdigit()),
-            ]
+            [int(time.time()), *(int(p.name.split(".")[3]) for p in earlier if p.name.split(".")[3].isdigit())]
         )
         self._path = folder / f"events.out.tfevents.{second}.pgtorch.{len(earlier):04}"
         self._pending = io.BytesIO()
@@ -63,9 +60,7 @@ class Dashboard:
         self._add(first_update, session_log=SessionLog(status=SessionLog.START))
         stored = settings.stored()
         values = {name: _scalar(stored.get(name, "default")) for name in Settings.__dataclass_fields__}
-        experiment, start, self._end = summary.hparams(
-            values, {TAGS[name]: 0 for name in ("objective", "gap")}
-        )
+        experiment, start, self._end = summary.hparams(values, {TAGS[name]: 0 for name in ("objective", "gap")})
         # Text is shown as Markdown, and indenting makes it code, whatever a user's map or path holds.
         lines = "\n".join([*(f"{name} = {value}" for name, value in values.items()), note]).splitlines()
         code = "\n".join(f"    {line}" for line in lines)
@@ -73,15 +68,11 @@ class Dashboard:
             self._add(first_update, summary=part)
 
     def _add(self, update: int, **content: Any) -> None:
-        RecordWriter(self._pending).write(
-            Event(wall_time=time.time(), step=update, **content).SerializeToString()
-        )
+        RecordWriter(self._pending).write(Event(wall_time=time.time(), step=update, **content).SerializeToString())
 
     def add_row(self, row: dict[str, Any]) -> None:
         shown = [
-            Summary.Value(tag=tag, simple_value=row[name])
-            for name, tag in TAGS.items()
-            if row.get(name) is not None
+            Summary.Value(tag=tag, simple_value=row[name]) for name, tag in TAGS.items() if row.get(name) is not None
         ]
         self._add(row["update"], summary=Summary(value=shown))
 

@@ -34,12 +34,7 @@ def _or_none(metric: Metric, mdp: TabularMDP, pi: Tensor) -> list[Any]:
 
 
 def rows_of(
-    team: Team,
-    record: Record,
-    shares: list[Record],
-    settings: Settings,
-    best: float | None,
-    env_steps: list[int],
+    team: Team, record: Record, shares: list[Record], settings: Settings, best: float | None, env_steps: list[int]
 ) -> list[dict[str, Any]]:
     """A row for each learner, about the policy in `record`, which the team must still have."""
     mdp, sampled, nothing = record.mdp, settings.gradient != "exact", [None] * len(shares)
@@ -63,9 +58,7 @@ def rows_of(
         parts = iter(torch.autograd.grad(truth.sum(), trainable(team)))
         truths = [joined([next(parts) for _ in own]).numpy().ravel() for own in team.own_parameters]
         cases = list(zip(gradients, norms, truths, map(_norm, truths), strict=True))
-        columns["gradient_cosine"] = [
-            float((g / a * t / b).sum()) if a and b else 0.0 for g, a, t, b in cases
-        ]
+        columns["gradient_cosine"] = [float((g / a * t / b).sum()) if a and b else 0.0 for g, a, t, b in cases]
         columns["gradient_error"] = [_norm(g - t) / b if b else None for g, _, t, b in cases]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 

@@ -46,9 +46,7 @@ def check_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a run needs a folder.")
     if (folder / METRICS).exists() or (folder / SUMMARY).exists() or any(folder.glob(f"seed-*/{CONFIG}")):
-        raise InputError(
-            f"{folder} already holds a run. Choose another --out, or go on with --resume {folder}."
-        )
+        raise InputError(f"{folder} already holds a run. Choose another --out, or go on with --resume {folder}.")
     for name in (CONFIG, CHECKPOINT, PICTURE, WORLD):
         if (folder / name).exists():
             raise InputError(f"{folder} already holds a run, or a file named {name}. Choose another --out.")
@@ -95,9 +93,7 @@ def write_config(folder: Path, settings: Settings) -> None:
 def read_config(folder: Path) -> Settings:
     if not (folder / CONFIG).is_file():
         inside = next((path.parent for path in sorted(folder.glob(f"*/{CONFIG}"))), None)
-        raise InputError(
-            f"{folder} is not a run: it has no {CONFIG}." + (f" Did you mean {inside}?" if inside else "")
-        )
+        raise InputError(f"{folder} is not a run: it has no {CONFIG}." + (f" Did you mean {inside}?" if inside else ""))
     read_summary(folder)  # a later format is refused as such, not for a key that is unknown here
     return read_settings(folder / CONFIG)
 
@@ -108,16 +104,13 @@ def read_world(folder: Path) -> TabularMDP | None:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    return {
-        name: metadata.version(name) for name in ("pgtorch", "torch", "gymnasium", "numpy", "scipy", "numba")
-    }
+    return {name: metadata.version(name) for name in ("pgtorch", "torch", "gymnasium", "numpy", "scipy", "numba")}
 
 
 def write_summary(folder: Path, results: dict[str, Any]) -> None:
     with replacing(folder / SUMMARY) as file:
         file.write(
-            json.dumps({"format": checkpoint.FORMAT, **results, "versions": _versions()}, indent=2).encode()
-            + b"\n"
+            json.dumps({"format": checkpoint.FORMAT, **results, "versions": _versions()}, indent=2).encode() + b"\n"
         )
 
 
@@ -129,9 +122,7 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
         summary: dict[str, Any] = json.loads((folder / SUMMARY).read_bytes())
         found = summary["format"]
     except (ValueError, LookupError, TypeError) as error:
-        raise InputError(
-            f"{folder / SUMMARY} is damaged ({error}). Delete it, and --resume writes it again."
-        ) from None
+        raise InputError(f"{folder / SUMMARY} is damaged ({error}). Delete it, and --resume writes it again.") from None
     checkpoint.check_format(found, folder / SUMMARY)
     return summary
 
@@ -145,9 +136,7 @@ class MetricsFile:
         earlier = [line for line in lines[1:] if line.endswith("\n") and line.split(",")[0].isdigit()]
         kept = lines[:1] + [line for line in earlier if int(line.split(",")[0]) < first_update]
         if first_update and len(kept) < 2:
-            raise InputError(
-                f"{self._path} is missing or has been rewritten, so the run's history would be lost."
-            )
+            raise InputError(f"{self._path} is missing or has been rewritten, so the run's history would be lost.")
         self._columns = kept[0].strip().split(",") if kept else None
         self._kept: str | None = "".join(kept)
         self._pending = ""
@@ -156,9 +145,7 @@ class MetricsFile:
         if self._columns is None:
             self._columns = list(row)
             self._pending += ",".join(row) + "\n"
-        self._pending += (
-            ",".join("" if row.get(name) is None else repr(row[name]) for name in self._columns) + "\n"
-        )
+        self._pending += ",".join("" if row.get(name) is None else repr(row[name]) for name in self._columns) + "\n"
 
     def flush(self) -> None:
         if self._kept is None:
@@ -179,9 +166,7 @@ def read_metrics(folder: Path) -> dict[str, Array]:
         []
     ]  # whole lines only
     try:
-        table = np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(
-            len(rows), len(header)
-        )
+        table = np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(len(rows), len(header))
         if header and header[0] != "update":
             raise ValueError("its first column is not `update`")
     except ValueError as error:

@@ -64,7 +64,7 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
 
     axes, place = panel(0, "Policy π(a|s)")
     if grid is None:
-        image = axes.imshow(pi.T, aspect="auto", cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+        image = axes.imshow(pi.numpy().T, aspect="auto", cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
         _label(axes, "action").yaxis.set_major_locator(MaxNLocator(integer=True))
         colour_bar(image, place)
     else:
@@ -120,21 +120,14 @@ def _draw_policy(axes: Axes, grid: Grid, pi: Array) -> None:
         key = {name: np.divide(COLOURS[cell], 255) for name, cell in kinds.items() if cell in cells}
     else:
         colours = to_rgba_array(np.resize(PALETTE[:5], len(grid.moves)))[:, :3]
-        picture[rows, columns] = 255 * np.where(
-            np.ptp(pi, axis=-1)[:, None] < 0.01, 0.9, colours[pi.argmax(-1)]
-        )
+        picture[rows, columns] = 255 * np.where(np.ptp(pi, axis=-1)[:, None] < 0.01, 0.9, colours[pi.argmax(-1)])
         key = {_MOVES.get(move, str(move)): colour for move, colour in zip(grid.moves, colours, strict=True)}
         key["undecided"] = np.full(3, 0.9)
     axes.imshow(picture)
     _frame(axes, cells)
     handles = [Patch(color=colour, label=name) for name, colour in key.items()]
     axes.legend(
-        handles=handles,
-        loc="upper center",
-        bbox_to_anchor=(0.5, -0.02),
-        ncols=3,
-        frameon=False,
-        columnspacing=1,
+        handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.02), ncols=3, frameon=False, columnspacing=1
     )
 
 
@@ -155,9 +148,7 @@ def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:
                 dark = np.dot(colours(scale(number))[:3], (0.3, 0.6, 0.1)) < 0.5
                 text = f"{number:.2f}" if shares else brief(number, np.abs(numbers).max())
                 size = min(10, 56 / max(cells.shape))
-                axes.text(
-                    column, row, text, ha="center", va="center", size=size, color="white" if dark else "black"
-                )
+                axes.text(column, row, text, ha="center", va="center", size=size, color="white" if dark else "black")
     return image
 
 

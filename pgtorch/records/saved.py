@@ -77,6 +77,5 @@ def world_of(folder: Path, settings: Settings, real: bool) -> World:
 
 def same_world(a: TabularMDP, b: TabularMDP) -> bool:
     return all(
-        x.shape == y.shape and np.allclose(x, y, rtol=1e-12, atol=0)
-        for x, y in zip(a.table, b.table, strict=True)
+        x.shape == y.shape and np.allclose(x, y, rtol=1e-12, atol=0) for x, y in zip(a.table, b.table, strict=True)
     )

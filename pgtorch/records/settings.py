@@ -38,9 +38,7 @@ def _parse_pairs(pairs: list[str]) -> dict[str, Any]:
     for pair in pairs:
         if not pair.partition("=")[0].replace("-", "_").isidentifier() or "=" not in pair:
             raise ValueError(f"{pair!r} is not KEY=VALUE")
-    return {
-        key.replace("-", "_"): parse_value(value) for key, _, value in (pair.partition("=") for pair in pairs)
-    }
+    return {key.replace("-", "_"): parse_value(value) for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
 Pairs = Annotated[
@@ -50,9 +48,7 @@ Pairs = Annotated[
         metavar="KEY=VALUE ...",
         instance_from_str=_parse_pairs,
         is_instance=lambda value: isinstance(value, dict),
-        str_from_instance=lambda pairs: [
-            f"{key}={json.dumps(value, default=str)}" for key, value in pairs.items()
-        ],
+        str_from_instance=lambda pairs: [f"{key}={json.dumps(value, default=str)}" for key, value in pairs.items()],
     ),
 ]
 
@@ -107,13 +103,7 @@ class Settings:
         for name, hint in _HINTS.items():
             if not _fits(value := getattr(self, name), hint):
                 raise InputError(f"{name} must be {_describe(hint)}, not {value!r}.")
-        for name, high in (
-            ("gamma", 1),
-            ("trace_decay", 1),
-            ("entropy", inf),
-            ("init_scale", inf),
-            ("lr", inf),
-        ):
+        for name, high in (("gamma", 1), ("trace_decay", 1), ("entropy", inf), ("init_scale", inf), ("lr", inf)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_number(name, value, 0, high))
         for name, low in (("episodes", 1), ("horizon", 1), ("updates", 0), ("seed", 0)):
@@ -126,12 +116,7 @@ class Settings:
     @property
     def seedless(self) -> bool:
         """Whether nothing in the run is drawn at random."""
-        return (
-            self.gradient == "exact"
-            and not self.init_scale
-            and self.policy != "mlp"
-            and ":" not in self.optimizer
-        )
+        return self.gradient == "exact" and not self.init_scale and self.policy != "mlp" and ":" not in self.optimizer
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with others, by name. Dotted names such as `env_kwargs.seed` set one argument."""
@@ -151,9 +136,7 @@ class Settings:
         """As `config.toml` holds them."""
         values = {name: getattr(self, name) for name in _HINTS}
         return {
-            name: {k: "None" if v is None else v for k, v in value.items()}
-            if isinstance(value, dict)
-            else value
+            name: {k: "None" if v is None else v for k, v in value.items()} if isinstance(value, dict) else value
             for name, value in values.items()
             if value is not None
         }
@@ -195,9 +178,7 @@ def _describe(hint: Any) -> str:
     words = {int: "a whole number", float: "a number", str: "text", dict: "a table of arguments"}
     if (kind := get_origin(hint) or hint) in words:
         return words[kind]
-    return " or ".join(
-        o if isinstance(o, str) else _describe(o) for o in get_args(hint) if o is not type(None)
-    )
+    return " or ".join(o if isinstance(o, str) else _describe(o) for o in get_args(hint) if o is not type(None))
 
 
 def read_toml(path: Path) -> dict[str, Any]:

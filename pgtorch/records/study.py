@@ -52,9 +52,7 @@ def _combinations(study: dict[str, Any]) -> list[Combination]:
     for key, value in study.items():
         check_key(key.partition(".")[0].replace("-", "_"), [*Settings.__dataclass_fields__, "seeds", "grid"])
         if isinstance(value, list) and "." not in key and key != "seeds":
-            raise InputError(
-                f"{key} is a list. A setting that varies goes under [grid], with at least one value."
-            )
+            raise InputError(f"{key} is a list. A setting that varies goes under [grid], with at least one value.")
     count, grid = check_count("seeds", study.pop("seeds", 1)), study.pop("grid", {})
     if not isinstance(grid, dict):
         raise InputError(f"grid must be a table, not {grid!r}.")
@@ -63,9 +61,7 @@ def _combinations(study: dict[str, Any]) -> list[Combination]:
         raise InputError(f"seeds and grid ask for {total:,} runs, and the limit is {MAX_RUNS:,}.")
     if "seed" in axes and count > 1:
         raise InputError("give either seeds or grid.seed, not both.")
-    seeds = tuple(
-        base.changed({"seed": seed}).seed for seed in axes.pop("seed", range(base.seed, base.seed + count))
-    )
+    seeds = tuple(base.changed({"seed": seed}).seed for seed in axes.pop("seed", range(base.seed, base.seed + count)))
     points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     return [Combination(point, base.changed(point), seeds) for point in points]
 
@@ -80,7 +76,7 @@ def _axes(grid: dict[str, Any], prefix: str) -> dict[str, Any]:
             axes |= _axes(values, f"{name}.")
         elif not isinstance(values, list) or not values:
             raise InputError(f"grid.{name} must be a list of at least one value, not {values!r}.")
-        elif len(set(map(spelt, values))) < len(values):
+        elif len({value if isinstance(value, int | float) else spelt(value) for value in values}) < len(values):
             raise InputError(f"grid.{name} lists a value twice.")
         else:
             axes[name] = values

@@ -21,23 +21,15 @@ class RunWriter:
         self.update, self.env_steps, self.dashboard = 0, 0, None
         full = settings.record == "full"
         if full and (
-            (path / folder.CHECKPOINT).exists()
-            or (path / folder.SUMMARY).exists()
-            or folder.read_metrics(path)
+            (path / folder.CHECKPOINT).exists() or (path / folder.SUMMARY).exists() or folder.read_metrics(path)
         ):
             state = checkpoint.load(path / folder.CHECKPOINT)
-            self.update, self.env_steps = state["update"], state["env_steps"]
-            if changed := [
-                k for k, v in state["settings"].items() if k != "updates" and settings.stored().get(k) != v
-            ]:
-                raise InputError(
-                    f"{changed[0]} in {path / folder.CONFIG} is no longer what the run was trained with."
-                )
+            self.update, self.env_steps = state["updates"], state["env_steps"]
+            if changed := [k for k, v in state["settings"].items() if k != "updates" and settings.stored().get(k) != v]:
+                raise InputError(f"{changed[0]} in {path / folder.CONFIG} is no longer what the run was trained with.")
             learner.load_state_dict(state)
         if self.update > settings.updates:
-            raise InputError(
-                f"{path} has already made {self.update:,} updates, more than {settings.updates:,}."
-            )
+            raise InputError(f"{path} has already made {self.update:,} updates, more than {settings.updates:,}.")
         self.metrics = folder.MetricsFile(path, self.update)
         if full:
             from pgtorch.records.dashboard import Dashboard  # light runs need not import TensorBoard
@@ -77,11 +69,7 @@ class RunWriter:
         """The logs go first, so that they always reach at least as far as the checkpoint."""
         self.flush()
         if self.dashboard:
-            progress = {
-                "update": self.update,
-                "env_steps": self.env_steps,
-                "settings": self.settings.stored(),
-            }
+            progress = {"updates": self.update, "env_steps": self.env_steps, "settings": self.settings.stored()}
             checkpoint.save(self.path / folder.CHECKPOINT, progress | self.learner.state_dict())
 
     def finish(self, pi: Tensor, row: dict[str, Any], best: float | None) -> None:

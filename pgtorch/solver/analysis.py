@@ -20,9 +20,7 @@ from pgtorch.solver.graph import adjacency, graph_of
 
 # `nodes`, `panel`, `block` and `square` are offsets: into the node lists, into each half of the factor
 # (pivots × size), and into two kinds of scratch space (rest × rest, size × size).
-_FRONT = np.dtype(
-    [(name, np.int64) for name in ("pivots", "size", "parent", "nodes", "panel", "block", "square")]
-)
+_FRONT = np.dtype([(name, np.int64) for name in ("pivots", "size", "parent", "nodes", "panel", "block", "square")])
 
 
 class Tree(NamedTuple):
@@ -82,9 +80,7 @@ def _check_memory(mdp: TabularMDP, needed: int) -> None:
         )
 
 
-def _crowded_last(
-    links: scipy.sparse.csr_array, ordering: Callable[[scipy.sparse.csr_array], Array]
-) -> Array:
+def _crowded_last(links: scipy.sparse.csr_array, ordering: Callable[[scipy.sparse.csr_array], Array]) -> Array:
     """Order most nodes by `ordering`, then those with very many links, which would slow it, then the hub."""
     crowded = np.diff(links.indptr) > 10 * np.sqrt(links.shape[0])
     crowded[-1] = True

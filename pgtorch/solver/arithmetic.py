@@ -34,9 +34,7 @@ def pack(mantissa: Array, exponent: Array | float = 0.0) -> Array:
 def unpack(wide: Array, exponent: Array | float = 0.0) -> Array:
     """wide · 2^exponent as float64."""
     with np.errstate(over="ignore"):
-        values: Array = np.ldexp(
-            wide.real, np.clip(_BITS * wide.imag + exponent, -4000, 4000).astype(np.int32)
-        )
+        values: Array = np.ldexp(wide.real, np.clip(_BITS * wide.imag + exponent, -4000, 4000).astype(np.int32))
     return values
 
 
@@ -120,33 +118,14 @@ def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: 
             return cgutils.alloca_once_value(builder, value)
 
         def integers(values: Any) -> list[Any]:
-            return [
-                reference(builder.trunc(v, cgutils.int32_t)) for v in cgutils.unpack_tuple(builder, values)
-            ]
+            return [reference(builder.trunc(v, cgutils.int32_t)) for v in cgutils.unpack_tuple(builder, values)]
 
         (rows, columns, inner), (lda, ldb, ldc) = integers(arguments[1]), integers(arguments[5])
-        no, yes, one = (
-            cgutils.int8_t(ord("N")),
-            cgutils.int8_t(ord("T")),
-            context.get_constant(types.float64, 1),
-        )
+        no, yes, one = (cgutils.int8_t(ord("N")), cgutils.int8_t(ord("T")), context.get_constant(types.float64, 1))
         # BLAS is column-major, so it is asked for Cᵀ += Bᵀ Aᵀ.
         modes = [reference(no), reference(builder.select(arguments[0], yes, no))]
         left, right, result = arguments[2:5]
-        call = [
-            *modes,
-            columns,
-            rows,
-            inner,
-            reference(one),
-            right,
-            ldb,
-            left,
-            lda,
-            reference(one),
-            result,
-            ldc,
-        ]
+        call = [*modes, columns, rows, inner, reference(one), right, ldb, left, lda, reference(one), result, ldc]
         prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in call])
         builder.call(cgutils.get_or_insert_function(builder.module, prototype, "pgtorch_dgemm"), call)
         return cgutils.true_bit
@@ -160,12 +139,7 @@ _blas: Callable[..., bool] = intrinsic(_gemm)
 
 @inner_kernel
 def multiply_add(
-    c: Pointer,
-    a: Pointer,
-    b: Pointer,
-    shape: tuple[int, int, int],
-    strides: tuple[int, int],
-    transposed: bool,
+    c: Pointer, a: Pointer, b: Pointer, shape: tuple[int, int, int], strides: tuple[int, int], transposed: bool
 ) -> None:
     """C += A B, or Aᵀ B. `shape` is (rows, columns, inner); `strides` are those of C, and of both A and B."""
     (rows, columns, inner), (ldc, ld) = shape, strides

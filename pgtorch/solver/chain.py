@@ -22,6 +22,9 @@ from pgtorch.solver.graph import class_roots, graph_of, reached
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.sparse import SparseSystem
 
+#: A probability below this adds no entropy. Its second derivative, 1 / π, would overflow.
+NEGLIGIBLE = 1e-300
+
 
 class Sized(Protocol):
     n_states: int
@@ -31,9 +34,7 @@ class Sized(Protocol):
 def check_shape(mdp: Sized, pi: Tensor) -> None:
     if not isinstance(pi, Tensor) or not pi.is_floating_point():
         found = pi.dtype if isinstance(pi, Tensor) else type(pi).__name__
-        raise InputError(
-            f"pi must be a floating-point tensor, not {found}. For a policy module, pass `policy()`."
-        )
+        raise InputError(f"pi must be a floating-point tensor, not {found}. For a policy module, pass `policy()`.")
     if pi.shape[-2:] != (mdp.n_states, mdp.n_actions):
         raise InputError(f"pi must have shape [..., {mdp.n_states}, {mdp.n_actions}], not {list(pi.shape)}.")
 
@@ -56,13 +57,26 @@ def checked(mdp: Sized, pi: Tensor) -> Tensor:
 
 
 def entropies(pi: Tensor) -> Tensor:
-    """H(π(·|s)) = −Σ_a π log π for each state, with finite derivatives where π = 0."""
-    return -(pi * torch.where(pi > 0, pi, 1).log()).sum(-1)
+    """H(π(·|s)) = −Σ_a π log π for each state, with finite derivatives where π = 0.
+
+    A nearly certain action has rounded to 1, so its logarithm comes from the others.
+    """
+    likely = pi > 0.75
+    others = torch.where(likely, 0, pi).sum(-1, True)
+    logs = torch.where(likely, -others, 0).log1p() + torch.where(likely | (pi <= NEGLIGIBLE), 1, pi).log()
+    return -(pi * logs).sum(-1)
 
 
 def add_up(values: Tensor, index: Array, size: int) -> Tensor:
     """The sums over the last axis of the entries with each `index`."""
     return Scaled(values).collect(torch.as_tensor(index, device=values.device), size).mantissa
+
+
+def holding(distribution: Tensor, held: Tensor) -> Tensor:
+    """The same distribution, in which a 0 that is `held` gets no derivative."""
+    distribution = torch.where(held & (distribution == 0), 0, distribution)
+    total = distribution.sum(-1, True)
+    return distribution / (1 + (total - total.detach()))
 
 
 class Chain:
@@ -84,6 +98,7 @@ class Chain:
         self.dense = any(map(transformed, (pi, *model))) or (not pi.is_cpu and mdp.n_states <= MAX_STATES)
         self.given = pi = pi if self.dense else pi.cpu()
         self.probability, self.reward, self.initial = (tensor.to(pi.device) for tensor in model)
+        self.start = self.initial / self.initial.sum()
         self.nodes = torch.arange(self.graph.size, device=pi.device)
         self.is_state = self.nodes < mdp.n_states
         self.pair, self.state = (torch.as_tensor(index, device=pi.device) for index in (mdp.pair, mdp.state))
@@ -95,13 +110,14 @@ class Chain:
         held = self._tie_classes(roots)
         self._build(held, None)
         times = self.system.values(torch.ones_like(self.leak)).detach()
-        wide = ~(times < LONGEST_TIME).all(-1)
+        self.wide = wide = ~(times < LONGEST_TIME).all(-1)
         if gathered(wide).any():
+            self.start = holding(self.start, wide[:, None])
             self._build(held | wide[:, None], wide)
 
     def _links(self, pi: Tensor, probability: Tensor) -> tuple[Tensor, Tensor]:
         """Each link's weight as two factors: the policy's choice, and the model's chance."""
-        restarts = (self.initial / self.initial.sum())[self.graph.restarts] * self.mdp.restarts
+        restarts = self.start[..., self.graph.restarts] * self.mdp.restarts
         parts = [self.gamma * probability, restarts, self.leak]
         chance = torch.cat([part.expand(len(pi), -1) for part in parts], -1)
         return pad(pi.flatten(1)[:, self.pair], (0, chance.shape[1] - len(self.pair)), value=1.0), chance
@@ -112,9 +128,7 @@ class Chain:
         present = (choice > 0) & (chance > 0)
         rank = np.arange(self.graph.size) if self.dense else self.mdp.derived(analyse).rank
         self.root = (
-            on_host(lambda links: (class_roots(self.graph, links, rank),), present)[0]
-            if roots is None
-            else roots
+            on_host(lambda links: (class_roots(self.graph, links, rank),), present)[0] if roots is None else roots
         )
         self.closed = self.root < self.graph.size
         self.leak = self.leak + (self.root == self.nodes if self.long_run else self.closed)
@@ -164,16 +178,23 @@ class Chain:
         if self.gamma == 1:
             sources = self.is_state.expand(len(self.pi), -1) if needed is None else pad(needed, (0, 1))
             if gathered(sources & self.undefined).any():
-                self._refuse(
-                    self._reached(sources) & self.paying, "keeps paying, so the total reward is undefined"
-                )
+                self._refuse(self._reached(sources) & self.paying, "keeps paying, so the total reward is undefined")
         return self.system.values(self.rewards())
+
+    def average_value(self, weights: Tensor) -> Tensor:
+        """Σ_s weights(s) v_π(s), for `weights` [B, S]."""
+        values = self.values(needed=weights > 0)[:, :-1]
+        if self.gamma == 1:
+            weights = holding(weights, self.undefined[:, :-1] | values.isinf())
+            values = torch.where((weights == 0) & values.isinf(), 0, values)
+        return (weights * values).sum(-1)
 
     def occupancy(self, weights: Tensor) -> Tensor:
         """Σ_t γᵗ Pr(S_t = s) from `weights` [B, S]."""
         sources = pad(weights, (0, 1))
         if self.gamma == 1:
             self._refuse(self._reached(sources > 0) & self.closed, "so its visits are infinite")
+            sources = holding(sources, self.wide[:, None])
         return self.system.visits(sources).plain()
 
     def _refuse(self, states: Tensor, consequence: str) -> None:
@@ -186,22 +207,23 @@ class Chain:
 
     # The long run
 
+    def _class_sums(self, terms: Scaled) -> Scaled:
+        return terms.collect(self.root, self.graph.size + 1).map(lambda sums: sums.gather(-1, self.root))
+
     @cached_property
-    def _within_class(self) -> Tensor:
+    def _shares(self) -> Scaled:
         """Each closed class's own stationary distribution: the visits between two visits to its root."""
         visits = self.system.visits((self.root == self.nodes).double())
-        visits = (
-            visits * Scaled.of((self.closed & self.is_state).double(), visits.exponent is not None)
-        ).normal()
-        totals = visits.collect(self.root, self.graph.size + 1)
-        return (
-            visits / totals.map(lambda sums: torch.where(self.closed, sums.gather(-1, self.root), 1))
-        ).plain()
+        visits = (visits * Scaled.of((self.closed & self.is_state).double(), visits.exponent is not None)).normal()
+        return visits / self._class_sums(visits).map(lambda sums: torch.where(self.closed, sums, 1))
+
+    @cached_property
+    def _within_class(self) -> Tensor:
+        return self._shares.plain()
 
     def _class_mean(self, values: Tensor) -> Tensor:
         """The stationary mean of `values` in each node's class; 0 at transient nodes."""
-        weighted = torch.where(self.closed, values, 0) * self._within_class
-        return Scaled(weighted).collect(self.root, self.graph.size + 1).mantissa.gather(-1, self.root)
+        return self._class_sums(Scaled(torch.where(self.closed, values, 0) * self._within_class)).mantissa
 
     def _at_roots(self, values: Tensor) -> Tensor:
         return torch.where(self.root == self.nodes, values, 0)
@@ -211,7 +233,7 @@ class Chain:
         several = (self.root == self.nodes).sum(-1, True) > 1
         if not gathered(several).any():
             return self._within_class
-        start = pad(self.initial / self.initial.sum(), (0, 1)).expand(len(self.pi), -1)
+        start = pad(self.start, (0, 1)).expand(len(self.pi), -1)
         # All that enters a class drains through its root's link to the ground, whose weight is 1.
         ends = self.system.visits(start).map(lambda visits: pad(visits, (0, 1)).gather(-1, self.root)).plain()
         return torch.where(several, ends, 1) * self._within_class
@@ -221,24 +243,37 @@ class Chain:
         share = self._within_class.detach()
         slots = share.new_zeros(len(share), self.graph.size + 1)
         most = slots.scatter_reduce(-1, self.root, share, "amax").gather(-1, self.root)
-        roots = (
-            slots.long()
-            .scatter_reduce(-1, self.root, self.nodes * (share == most), "amax")
-            .gather(-1, self.root)
-        )
-        return Chain(
-            self.mdp, self.given, "long run", self.entropy, torch.where(self.closed, roots, self.root)
-        )
+        roots = slots.long().scatter_reduce(-1, self.root, self.nodes * (share == most), "amax").gather(-1, self.root)
+        return Chain(self.mdp, self.given, "long run", self.entropy, torch.where(self.closed, roots, self.root))
 
-    def gain_and_bias_sources(self) -> tuple[Tensor, Tensor]:
-        """The rewards whose values are the gain g (less a constant) and the bias h = r_π − g + P_π h."""
-        usual = self.rewards().detach().gather(-1, self._within_class.detach().argmax(-1, True))
-        rewards = self.rewards(usual)
+    def gain_sources(self, rewards: Tensor) -> Tensor:
+        """The rewards whose values are the gain g of `rewards`: each class's own, paid once at its root."""
+        return self._at_roots(self._class_mean(rewards))
+
+    @cached_property
+    def _surplus(self) -> Tensor:
+        """r_π − g, found from rewards less the usual one."""
+        rewards = self.rewards(self.rewards().detach().gather(-1, self._within_class.detach().argmax(-1, True)))
         class_gain = self._class_mean(rewards)
         gain = torch.where(self.closed, class_gain, self.system.values(self._at_roots(class_gain)))
-        surplus = torch.where(self.is_state, rewards - gain, 0)  # the hub takes no time
-        offset = self._class_mean(self.system.values(surplus).clamp(-1e300, 1e300))
-        return self._at_roots(class_gain), surplus - self._at_roots(offset)
+        return torch.where(self.is_state, rewards - gain, 0)  # the hub takes no time
+
+    @cached_property
+    def bias_sources(self) -> Tensor:
+        """The rewards whose values are the bias h = r_π − g + P_π h. Past float64's range its constant is off."""
+        return self._surplus - self.gain_sources(self.system.values(self._surplus).clamp(-1e300, 1e300))
+
+    def bias(self) -> Tensor:
+        """h. Where it passes 1e150 its derivatives, which are about its square, are NaN."""
+        bias = self.system.values(self.bias_sources)
+        huge = self.wide[:, None] & ~(bias.abs() < 1e150).all(-1, True)
+        if not gathered(huge).any():
+            return bias
+        surplus = Scaled.of(self._surplus.detach(), True)
+        offset = self._class_sums(self.system.scaled_values(surplus) * self._shares.map(Tensor.detach))
+        sources = surplus + (offset * Scaled.of(-(self.root == self.nodes).double(), True)).normal()
+        no_derivative = 0 * torch.where(huge, self._surplus - self._surplus.detach(), 1).sqrt()
+        return torch.where(huge, self.system.scaled_values(sources).plain().detach() + no_derivative, bias)
 
     def steps(self, rewards: Tensor) -> Tensor:
         """γ x(next state) − x(state) for each outcome [B, O], where x is the value of `rewards`. Compiled only."""

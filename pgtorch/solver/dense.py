@@ -44,6 +44,9 @@ class DenseSystem:
         inverse = torch.where(rewards == 0, inverse.clamp(max=1e300), inverse)
         return (inverse * rewards).sum(-1).T
 
+    def scaled_values(self, rewards: Scaled) -> Scaled:
+        return self._substitute(rewards, transposed=False)
+
     def visits(self, sources: Tensor) -> Scaled:
         return self._substitute(Scaled.of(sources, self.wide), transposed=True)
 

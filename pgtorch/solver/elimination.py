@@ -43,19 +43,13 @@ def _eliminate_pivots(rows: Pointer, columns: Pointer, k: int, m: int) -> None:
         # That is recursive halving without recursion, and leaves most of the work to large products.
         span = done & -done
         if done < k:
-            shape, ahead, behind = (
-                (min(span, k - done), m - done, span),
-                done * m + done,
-                (done - span) * m + done,
-            )
+            shape, ahead, behind = ((min(span, k - done), m - done, span), done * m + done, (done - span) * m + done)
             multiply_add(at(rows, ahead), at(columns, behind), at(rows, behind), shape, (m, m), True)
             multiply_add(at(columns, ahead), at(rows, behind), at(columns, behind), shape, (m, m), True)
 
 
 @inner_kernel
-def _hand_up(
-    rest: Pointer, r: int, above: Pointer, parent: tuple[Pointer, Pointer, Pointer], k: int, m: int
-) -> None:
+def _hand_up(rest: Pointer, r: int, above: Pointer, parent: tuple[Pointer, Pointer, Pointer], k: int, m: int) -> None:
     """Move the links among the rest into the parent: its panels where they touch its pivots, else its own rest."""
     rows, columns, parent_rest = parent
     split = 0
@@ -111,12 +105,7 @@ def differences(tree: Tree, factor: Array, carried: Array, result: Array, scratc
     scratch[tree.fronts[-1].square] = 0
     for f in range(len(tree.fronts) - 2, -1, -1):
         front, parent = tree.fronts[f], tree.fronts[tree.fronts[f].parent]
-        k, m, nodes, above = (
-            front.pivots,
-            front.size,
-            at(tree.nodes, front.nodes),
-            at(tree.above, front.nodes),
-        )
+        k, m, nodes, above = (front.pivots, front.size, at(tree.nodes, front.nodes), at(tree.above, front.nodes))
         q, e = at(factor, front.panel), at(scratch, front.square)
         for a in range(k, m):
             source = at(scratch, parent.square + above[a] * parent.size)
@@ -137,14 +126,10 @@ def differences(tree: Tree, factor: Array, carried: Array, result: Array, scratc
 def _difference_rows(q: Pointer, e: Pointer, low: int, high: int, m: int) -> None:
     """Finish rows `low` to `high` of E and their mirror images, given all later ones."""
     corner, later = low * m + high, m - high
-    multiply_add(
-        at(e, corner), at(q, corner), at(e, high * m + high), (high - low, later, later), (m, m), False
-    )
+    multiply_add(at(e, corner), at(q, corner), at(e, high * m + high), (high - low, later, later), (m, m), False)
     for i in range(high - 1, low - 1, -1):
         row, shares = at(e, i * m), at(q, i * m + i + 1)
-        multiply_add(
-            at(row, high), shares, at(e, (i + 1) * m + high), (1, later, high - i - 1), (m, m), False
-        )
+        multiply_add(at(row, high), shares, at(e, (i + 1) * m + high), (1, later, high - i - 1), (m, m), False)
         for j in range(i + 1, high):
             row[j] = sub(row[j], dot(shares, at(e, j * m + i + 1), m - i - 1))
         for j in range(i + 1, m):
@@ -168,12 +153,7 @@ def absorb_flows(tree: Tree, factor: Array, flows: Array, vector: Array, scratch
     """
     for f in range(len(tree.fronts) - 1):
         front, parent = tree.fronts[f], tree.fronts[tree.fronts[f].parent]
-        k, m, nodes, above = (
-            front.pivots,
-            front.size,
-            at(tree.nodes, front.nodes),
-            at(tree.above, front.nodes),
-        )
+        k, m, nodes, above = (front.pivots, front.size, at(tree.nodes, front.nodes), at(tree.above, front.nodes))
         g = at(scratch, front.square)
         for i in range(k):
             net, after = at(flows, front.panel + i * m), i + 1

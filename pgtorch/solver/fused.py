@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array, at, inner_kernel, lean_kernel, spread
+from pgtorch.compiled import Array, Pointer, at, inner_kernel, lean_kernel, spread
 from pgtorch.host import scaled_by
 from pgtorch.mdp import TOLERANCE, Table, TabularMDP
 from pgtorch.solver import LONGEST_TIME
 from pgtorch.solver.analysis import Tree, analyse
-from pgtorch.solver.chain import checked
+from pgtorch.solver.chain import NEGLIGIBLE, checked
 from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
 from pgtorch.solver.graph import Graph, class_roots, graph_of, reached
 
@@ -40,9 +40,7 @@ def _classes(mdp: TabularMDP) -> tuple[Array, Array]:
     present[0, len(mdp.pair) : -graph.size] = mdp.table.initial[graph.restarts] > 0
     present[0, -1] = not mdp.terminated.any()
     root = class_roots(graph, present, np.arange(graph.size))[0]
-    return root, np.unique(
-        root[reached(graph, present, mdp.table.initial[None] > 0)[0] & (root < graph.size)]
-    )
+    return root, np.unique(root[reached(graph, present, mdp.table.initial[None] > 0)[0] & (root < graph.size)])
 
 
 def reaches_several_classes(mdp: TabularMDP) -> bool:
@@ -58,9 +56,18 @@ def _long_run_roots(mdp: TabularMDP) -> tuple[Array, int]:
 
 
 @inner_kernel
-def _assemble(
-    tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, factor: Array, rewards: Array
-) -> bool:
+def _log_share(row: Pointer, n_actions: int, a: int, scale: float) -> float:
+    """log π(a|s), as `entropies` takes it."""
+    if row[a] * scale <= 0.75:
+        return math.log(row[a] * scale) if row[a] * scale > NEGLIGIBLE else 0.0
+    others = 0.0
+    for other in range(n_actions):
+        others += row[other] if other != a else 0.0
+    return math.log1p(-others * scale)
+
+
+@inner_kernel
+def _assemble(tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, factor: Array, rewards: Array) -> bool:
     """Add the states' links to the factor and find r_π + τH. Returns whether this path can take `pi`."""
     (n_states, n_actions), pair, slots = pi.shape, at(pairs, 0), at(tree.slots, 0)
     leaks, starts = at(slots, len(tree.slots) - n_states - 1), at(table.starts, 0)
@@ -77,7 +84,7 @@ def _assemble(
             links[slots[o]] += task.gamma * weight
             reward += weight * paid[o]
         for a in range(n_actions if task.entropy != 0 else 0):
-            reward -= task.entropy * scale * row[a] * np.log(scale * row[a]) if row[a] > 0 else 0.0
+            reward -= task.entropy * scale * row[a] * _log_share(row, n_actions, a, scale)
         links[leaks[s]] += 1 - task.gamma
         rewards[s] = reward
     return True
@@ -85,14 +92,7 @@ def _assemble(
 
 @inner_kernel
 def _action_values(
-    tree: Tree,
-    graph: Graph,
-    table: Table,
-    pairs: Array,
-    gamma: float,
-    values: Array,
-    rows: Array,
-    result: Array,
+    tree: Tree, graph: Graph, table: Table, pairs: Array, gamma: float, values: Array, rows: Array, result: Array
 ) -> None:
     """q, up to a constant in each state. Near γ = 1 it uses `rows` of differences and never subtracts two values."""
     q, pair, head, x = at(result, 0), at(pairs, 0), at(graph.head, 0), at(values, 0)
@@ -111,9 +111,9 @@ def _to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> Non
         row, q, total = at(pi, s * n_actions), at(result, s * n_actions), 0.0
         for a in range(n_actions):
             total += row[a]
-        for a in range(n_actions if entropy != 0 else 0):
-            q[a] -= entropy * (np.log(row[a] / total) + 1) if row[a] > 0 else 0.0
         scale = 1 / total
+        for a in range(n_actions if entropy != 0 else 0):
+            q[a] -= entropy * (_log_share(row, n_actions, a, scale) if row[a] * scale > NEGLIGIBLE else -1.0)
         # Centring twice keeps the tiny advantage of a nearly certain action, which once would round away.
         for factor in (1.0, visits[s] * scale):
             mean = 0.0
@@ -209,19 +209,7 @@ def _first_order(
     def task(first: int, stop: int) -> None:
         own = weights if len(weights) < 2 else weights[first:stop]
         results = value[first:stop], gradient[first:stop]
-        _evaluate(
-            tree,
-            graph,
-            table,
-            mdp.pair,
-            roots,
-            settings,
-            pi[first:stop],
-            own,
-            *results,
-            np.empty(size),
-            blocks,
-        )
+        _evaluate(tree, graph, table, mdp.pair, roots, settings, pi[first:stop], own, *results, np.empty(size), blocks)
 
     spread(task, len(pi), analysis.work)
     return value, gradient

@@ -27,9 +27,7 @@ def graph_of(mdp: TabularMDP) -> Graph:
     restarts = np.arange(hub) if mdp.live else np.flatnonzero(mdp.table.initial)
     restarts = restarts if mdp.terminated.any() else restarts[:0]
     tail = np.concatenate([mdp.state, np.full(len(restarts), hub), np.arange(hub + 1)])
-    head = np.concatenate(
-        [np.where(mdp.terminated, hub, mdp.next_state), restarts, np.full(hub + 1, hub + 1)]
-    )
+    head = np.concatenate([np.where(mdp.terminated, hub, mdp.next_state), restarts, np.full(hub + 1, hub + 1)])
     return Graph(hub + 1, tail, head, restarts)
 
 
@@ -60,7 +58,7 @@ def class_roots(graph: Graph, present: Array, rank: Array) -> Array:
     count, component = connected_components(adjacency(size, tail, head), connection="strong")
     closed = np.ones(count, bool)
     closed[component[tail[component[tail] != component[head]]]] = False
-    component = component.reshape(len(present), -1)[:, :-1]
+    component = component.reshape(len(present), graph.size + 1)[:, :-1]
     highest = np.zeros(count, np.int64)
     np.maximum.at(highest, component.ravel(), np.tile(rank, len(present)))
     return np.where(closed[component], np.argsort(rank)[highest[component]], graph.size)
@@ -71,4 +69,4 @@ def reached(graph: Graph, present: Array, sources: Array, backwards: bool = Fals
     size, tail, head = _side_by_side(graph, present)
     starts = np.flatnonzero(np.pad(sources, ((0, 0), (0, graph.size + 1 - sources.shape[1]))))
     before = reach(size, head, tail, starts) if backwards else reach(size, tail, head, starts)
-    return before.reshape(len(present), -1)[:, :-1] >= 0
+    return before.reshape(len(present), graph.size + 1)[:, :-1] >= 0

@@ -15,17 +15,11 @@ import torch
 from torch import Tensor
 
 from pgtorch.compiled import Array, lean_kernel, spread
+from pgtorch.host import batched, one_by_one
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.analysis import Tree, analyse
 from pgtorch.solver.arithmetic import add, binary_exponent, pack, unpack
-from pgtorch.solver.elimination import (
-    absorb_flows,
-    backward,
-    differences,
-    eliminate,
-    forward,
-    link_difference,
-)
+from pgtorch.solver.elimination import absorb_flows, backward, differences, eliminate, forward, link_difference
 from pgtorch.solver.graph import graph_of
 from pgtorch.solver.scaled import NOTHING, Scaled
 
@@ -51,9 +45,7 @@ def _solve_each(tree: Tree, factors: Array, vectors: Array, transposed: bool) ->
 
 
 @lean_kernel
-def _differences_each(
-    tree: Tree, factors: Array, vectors: Array, result: Array, rows: Array, scratch: Array
-) -> None:
+def _differences_each(tree: Tree, factors: Array, vectors: Array, result: Array, rows: Array, scratch: Array) -> None:
     for member in range(len(factors)):
         forward(tree, factors[member], vectors[member], np.bool_(False))
         differences(tree, factors[member], vectors[member], rows, scratch)
@@ -62,9 +54,7 @@ def _differences_each(
 
 
 @lean_kernel
-def _flows_each(
-    tree: Tree, factors: Array, vectors: Array, flows: Array, placed: Array, scratch: Array
-) -> None:
+def _flows_each(tree: Tree, factors: Array, vectors: Array, flows: Array, placed: Array, scratch: Array) -> None:
     for member in range(len(factors)):
         placed[:] = 0
         _place(tree, flows[member], placed)
@@ -98,9 +88,12 @@ class _Factors:
     def _own(self, array: Array, bits: Any = 0.0) -> Array:
         return pack(array, bits) if self.wide else array
 
+    def solve(self, vectors: Array, transposed: bool) -> Array:
+        self._run(_solve_each, [self.factors, vectors], [], transposed)
+        return vectors
+
     def values(self, rewards: Array, scale: Array) -> Array:
-        vectors = self._own(rewards, -scale)
-        self._run(_solve_each, [self.factors, vectors], [], False)
+        vectors = self.solve(self._own(rewards, -scale), False)
         return unpack(vectors) if self.wide else vectors
 
     def differences(self, rewards: Array, scale: Array) -> Array:
@@ -116,7 +109,7 @@ class _Factors:
         """ŷ. With `choose`, first fill `scale` with the exponents of y."""
         vectors = self._own(sources)
         if flows is None:
-            self._run(_solve_each, [self.factors, vectors], [], True)
+            self.solve(vectors, True)
         else:
             batched = [self.factors, vectors, self._own(flows, scale[:, self.tail])]
             self._run(_flows_each, batched, [2 * self.analysis.tree.half, self.analysis.square_space])
@@ -144,6 +137,16 @@ class SparseSystem:
         values: Tensor = _Values.apply(self.weights, rewards, self, self.unscaled)
         return values
 
+    def scaled_values(self, rewards: Scaled) -> Scaled:
+        """The values of the wide members, with no derivative; 0 for the others."""
+        (group,), shape = (group for group in self.groups if group.wide), self.unscaled.shape
+        vectors = np.zeros(shape, complex)
+        vectors[:, :-1] = pack(rewards.mantissa.numpy(force=True), np.asarray(rewards.exponent))
+        solved = group.solve(vectors[group.members], False)
+        vectors[:], vectors[group.members] = 0, solved
+        exponent = binary_exponent(vectors[:, :-1])
+        return Scaled(torch.from_numpy(unpack(vectors[:, :-1], -exponent)), torch.from_numpy(exponent)).normal()
+
     def differences(self, rewards: Tensor) -> Tensor:
         result: Tensor = _Differences.apply(self.weights, rewards, self, self.unscaled)
         return result
@@ -151,14 +154,16 @@ class SparseSystem:
     def visits(self, sources: Tensor) -> Scaled:
         scale = np.zeros_like(self.unscaled)
         visits = _Visits.apply(self.weights, sources, None, self, scale, True)
-        return Scaled(
-            visits, torch.from_numpy(scale[:, :-1]) if any(group.wide for group in self.groups) else None
-        )
+        return Scaled(visits, torch.from_numpy(scale[:, :-1]) if any(group.wide for group in self.groups) else None)
 
     def run(
         self, name: str, vector: Tensor, scale: Array, *, flows: Tensor | None = None, choose: bool = False
     ) -> Tensor:
         """Apply one of the factors' methods to each group of members."""
+        if batched(vector):
+            return one_by_one(lambda one: self.run(name, one, scale, flows=flows), vector)
+        if flows is not None and batched(flows):
+            return one_by_one(lambda one: self.run(name, vector, scale, flows=one), flows)
         padded = self.unscaled.copy()
         padded[:, :-1] = vector.numpy(force=True)
         result = np.empty(self.weights.shape if name == "differences" else padded.shape)
@@ -174,7 +179,7 @@ class SparseSystem:
 
     def by_weight(self, visits: Tensor, steps: Tensor) -> Tensor:
         """y_tail · D, the derivative by each link's weight."""
-        return visits[:, torch.from_numpy(self.graph.tail)] * steps
+        return visits.index_select(1, torch.from_numpy(self.graph.tail)) * steps
 
 
 class _Values(torch.autograd.Function):

@@ -1,0 +1,18 @@
+"""An estimator of your own: REINFORCE whose baseline is the other episodes' return from the same step.
+
+python -m pgtorch.train --gradient own_estimator:leave_one_out --gradient-kwargs horizon=100
+"""
+
+import torch
+
+import pgtorch as pg
+
+
+def leave_one_out(mdp, pi, metric, *, generator, episodes=64, horizon=175):
+    steps = pg.sample(mdp, pi, episodes=episodes, horizon=horizon, start=metric.weights, generator=generator)
+    paid = steps.rewards * metric.gamma ** torch.arange(horizon, dtype=pi.dtype)
+    returns = paid.flip(-1).cumsum(-1).flip(-1)  # γᵗ G_t
+    others = (returns.sum(0) - returns) / (episodes - 1)
+    logs = pi[steps.states, steps.actions].where(steps.mask, 1).log()
+    score = (logs * (returns - others)).sum(-1).mean()
+    return returns[:, 0].mean() + score - score.detach()  # the value of the first, the gradient of the second

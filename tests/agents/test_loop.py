@@ -1,0 +1,175 @@
+import math
+from collections import deque
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import pgtorch as pg
+from pgtorch.agents.stepped import choose
+
+from support import close, gradient, random_logits, uniform
+
+
+def trained(mdp, metric, updates, policy=None, **parts):
+    policy = policy or pg.SoftmaxPolicy(mdp.n_states, mdp.n_actions)
+    deque(pg.ascend(mdp, policy, metric, updates=updates, **parts), 0)
+    return policy
+
+
+def gap(mdp, metric, policy):
+    return pg.optimum(mdp, metric).value - metric(mdp, policy()).detach()
+
+
+@pytest.mark.parametrize("metric", [pg.AverageValue(0.9), pg.AverageReward(), pg.AverageValue(0.9, "stationary")])
+def test_exact_ascent_reaches_the_optimum(grid, metric):
+    close(gap(grid, metric, trained(grid, metric, 1000)), 0, 1e-6)
+
+
+@pytest.mark.parametrize("maximize", [True, False])
+def test_it_maximises_with_any_optimiser(grid, maximize):
+    policy, metric = pg.SoftmaxPolicy(25, 5), pg.AverageValue(0.9)
+    expected = gradient(lambda pi: metric(grid, pi), policy.logits.detach())
+    (record,) = pg.ascend(
+        grid, policy, metric, updates=1, update=torch.optim.SGD([policy.logits], 0.5, maximize=maximize)
+    )
+    close(policy.logits, 0.5 * expected)
+    close(record.gradient, expected)
+    close(record.objective, -3.52)
+    close(record.occupancy[:, None] * record.pi * record.advantages, expected)
+
+
+def test_a_policy_an_estimator_and_an_update_of_ones_own(grid):
+    class Shared(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.row = torch.nn.Parameter(torch.zeros(5))
+
+        def forward(self):
+            return self.row.softmax(0).expand(25, 5)
+
+    def doubled(mdp, pi, metric, *, generator):
+        return 2 * metric(mdp, pi)
+
+    def by_sign(policy, record):
+        policy.row += 0.1 * record.gradient.sign()
+
+    records = list(pg.ascend(grid, Shared(), pg.AverageReward(), updates=10, estimator=doubled, update=by_sign))
+    close(records[0].objective, -0.704, 1e-6)
+    assert records[-1].objective > records[0].objective and [r.update for r in records] == list(range(10))
+
+
+@pytest.mark.parametrize("world", ["grid", "lake"])
+@pytest.mark.parametrize("kind", ["value", "reward"])
+def test_reinforce_learns_for_each_of_ten_seeds(world, kind, request):
+    mdp = request.getfixturevalue(world)
+    metric = pg.AverageReward() if kind == "reward" else pg.AverageValue(0.9 if world == "grid" else 0.99)
+    policy = pg.SoftmaxPolicy.from_logits(np.zeros((10, mdp.n_states, mdp.n_actions)))
+    first = gap(mdp, metric, policy)
+    assert (gap(mdp, metric, trained(mdp, metric, 1000, policy, estimator=pg.Reinforce())) <= 0.05 * first).all()
+
+
+def test_the_baseline_is_learned_from_earlier_batches_and_cuts_the_noise(grid):
+    metric, logits, errors = pg.AverageValue(0.9), uniform(grid).log(), {}
+    for baseline in (False, True):
+        estimator, generator = pg.Reinforce(256, baseline=baseline), torch.Generator().manual_seed(0)
+        samples = [gradient(lambda pi: estimator(grid, pi, metric, generator=generator), logits) for _ in range(8)]  # noqa: B023
+        errors[baseline] = [(sample - gradient(lambda pi: metric(grid, pi), logits)).norm() for sample in samples]
+    assert errors[True][0] == errors[False][0] and sum(errors[True][1:]) < 0.5 * sum(errors[False][1:])
+
+
+def test_divergence_is_an_error(grid):
+    with pytest.raises(pg.RunError, match="diverged"):
+        trained(grid, pg.AverageReward(), 2, update=lambda policy, _: policy.logits.fill_(math.nan))
+
+
+@pytest.mark.parametrize("world", ["pgtorch/GridWorld-v0", "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4"])
+@pytest.mark.parametrize("metric", [pg.AverageValue(0.99), pg.AverageReward()])
+def test_the_growing_natural_gradient_reaches_the_optimum(world, metric):
+    mdp = pg.make_mdp(world)
+    close(gap(mdp, metric, trained(mdp, metric, 500, update=pg.NaturalGradient(0.01, 1.1))), 0, 1e-8)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("rate", [0.01, 1, 100])
+def test_a_constant_natural_step_obeys_the_published_bound(seed, rate):
+    """Agarwal, Jiang, Kakade and Sun, Reinforcement Learning: Theory and Algorithms, theorem 12.7."""
+    mdp, metric = pg.make_mdp("pgtorch/Garnet-v0", {"seed": seed}), pg.AverageValue(0.5)
+    best, policy = pg.optimum(mdp, metric).value, pg.SoftmaxPolicy(20, 4)
+    for record in pg.ascend(mdp, policy, metric, updates=100, update=pg.NaturalGradient(rate)):
+        steps = record.update + 1
+        assert best - metric(mdp, policy()) <= math.log(4) / (rate * steps) + 1 / (0.25 * steps)
+
+
+def test_the_natural_step_is_the_closed_form_for_tables_and_for_one_hot_features(grid):
+    logits, metric = random_logits(grid), pg.AverageValue(0.9)
+    pi = logits.softmax(-1)
+    step = 0.02 * (pg.action_values(grid, pi, 0.9) - pg.state_values(grid, pi, 0.9)[:, None]) / 0.1
+    close(
+        trained(grid, metric, 1, pg.SoftmaxPolicy.from_logits(logits), update=pg.NaturalGradient(0.02)).logits,
+        logits + step,
+    )
+    linear = pg.LinearSoftmaxPolicy(torch.eye(125).view(25, 5, 125))
+    linear.weights.data += logits.flatten()
+    update = pg.NaturalGradient(0.02, damping=0, iterations=500)
+    close(trained(grid, metric, 1, linear, update=update)(), (logits + step).softmax(-1), 1e-7)
+
+
+@pytest.mark.parametrize("metric", [pg.AverageValue(0.9, entropy=0.1), pg.AverageReward(entropy=0.1)])
+def test_regularised_training_reaches_the_soft_optimum(grid, metric):
+    close(gap(grid, metric, trained(grid, metric, 200, update=pg.NaturalGradient(0.01, 1.1))), 0, 1e-8)
+
+
+class TestThroughEnvStep:
+    @pytest.mark.parametrize(
+        ("metric", "horizon"), [(pg.AverageValue(0.99, entropy=0.01), None), (pg.AverageReward(), 20)]
+    )
+    def test_it_agrees_with_the_exact_mean_as_the_compiled_sampler_does(self, lake, metric, horizon):
+        logits = 2 * pg.optimum(lake, pg.AverageValue(0.99)).policy + random_logits(lake) / 2
+        expected = pg.reinforce_moments(lake, logits.softmax(-1), metric, horizon=horizon).mean
+        real = pg.EnvReinforce(lambda: gymnasium.make("FrozenLake-v1", max_episode_steps=3), 100, horizon)
+        for estimator in (real, pg.Reinforce(100, horizon)):
+            samples = gradient(lambda pi: estimator(lake, pi, metric), logits.expand(60, -1, -1))  # noqa: B023
+            assert ((samples.mean(0) - expected).abs() <= 5 * samples.std(0) / math.sqrt(60) + 1e-9).all()
+            along = (samples * expected).sum((1, 2)) / expected.square().sum()
+            assert abs(along.mean() - 1) < 4 * along.std() / math.sqrt(60) < 0.7
+
+    def test_a_reset_is_not_a_step(self):
+        estimator = pg.EnvReinforce(lambda: gymnasium.make("FrozenLake-v1", desc=["SG"], is_slippery=False), 3, 10)
+        close(estimator(None, torch.eye(4)[[2, 2]], pg.AverageReward()), 1)
+        assert estimator.tally.steps == 30
+
+    def test_wrappers_apply_and_other_truncations_cut(self):
+        class Impatient(gymnasium.Wrapper):
+            def step(self, action):
+                observation, reward, terminated, _, info = super().step(action)
+                return observation, 2 * reward, terminated, observation == 12, info
+
+        estimator = pg.EnvReinforce(lambda: Impatient(gymnasium.make("CliffWalking-v1")), 5)
+        close(estimator(None, torch.eye(4)[[0] * 48], pg.AverageValue(0.5)), -3)
+        assert (estimator.tally.steps, estimator.tally.cut) == (10, 1)
+
+    def test_neighbouring_seeds_give_unrelated_streams(self):
+        seeds = []
+
+        class Watched(gymnasium.Wrapper):
+            def reset(self, *, seed=None, options=None):
+                seeds.extend([] if seed is None else [seed])
+                return super().reset(seed=seed)
+
+        estimator = pg.EnvReinforce(lambda: Watched(gymnasium.make("FrozenLake-v1")), 8)
+        for seed in (0, 1):
+            estimator(
+                None, torch.full((16, 4), 0.25), pg.AverageValue(0.9), generator=torch.Generator().manual_seed(seed)
+            )
+        assert len(seeds) == 16 and np.diff(sorted(seeds)).min() > 1000
+
+    def test_extreme_draws_choose_no_impossible_action(self):
+        assert choose(np.cumsum([0, 0.5, 0.5, 0]), [0, np.nextafter(1, 0)]).tolist() == [1, 2]
+
+    def test_it_cannot_choose_the_first_state(self, lake):
+        with pytest.raises(pg.InputError, match="initial or stationary"):
+            pg.EnvReinforce(lambda: gymnasium.make("FrozenLake-v1"))(
+                None, uniform(lake), pg.AverageValue(0.9, "uniform")
+            )

@@ -1,0 +1,67 @@
+"""`evaluate` and `audit`."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import pgtorch as pg
+from pgtorch.estimators.audit import examine, variants
+
+from support import close, run, uniform
+
+
+def figures(text, label):
+    """The sampled mean, its half-width, and the exact value in a row."""
+    return [float(word) for word in re.search(rf"{label}\s+(\S+) ± (\S+)\s+(\S+)", text).groups()]
+
+
+def test_evaluate_explains_frozen_lakes_time_limit(capsys):
+    assert (
+        run("train", "--env", "FrozenLake-v1", "--gamma", 1, "--optimizer", "natural", "--updates", 150, "--out", "run")
+        == 0
+    )
+    assert run("evaluate", "run", "--episodes", 1500, "--gif", "play.gif") == 0
+    text = capsys.readouterr().out
+    whole, limited = figures(text, "no time limit"), figures(text, "time limit of 100")
+    close(whole[2], 14 / 17, 1e-6)
+    assert all(abs(mean - exact) < 2 * spread for mean, spread, exact in (whole, limited))
+    assert limited[0] < whole[0] - 0.05 and "would cut" in text and Image.open("play.gif").n_frames > 3
+
+
+@pytest.mark.parametrize(
+    ("words", "label"),
+    [
+        ("--metric reward --env-kwargs layout=cliff", "first 200 steps"),
+        ("--env MiniGrid-Empty-5x5-v0", "no time limit"),
+    ],
+)
+def test_evaluate_agrees_with_the_exact_value(words, label, capsys):
+    assert run("train", *words.split(), "--updates", 10, "--out", "run") == 0
+    assert run("evaluate", "run", "--episodes", 200, "--horizon", 200, "--gif", "play.gif") == 0
+    mean, spread, exact = figures(capsys.readouterr().out, label)
+    assert abs(mean - exact) < 2 * spread < abs(exact)
+
+
+def test_exact_figures_lie_in_the_sampled_intervals(grid):
+    pi, generator, findings = uniform(grid), torch.Generator().manual_seed(1), {}
+    for name, metric, options in variants(grid, pi, pg.AverageValue(0.9), 10, [0.5]):
+        findings[name] = found = examine(name, grid, pi, metric, options, 5000, generator)
+        assert found.sampled_bias.low <= found.bias + 1e-6 and found.bias <= found.sampled_bias.high
+        assert found.sampled_angle.low <= found.angle + 1e-4 and found.angle <= found.sampled_angle.high
+    for name in ("plain", "baseline"):
+        assert findings[name].variance == pytest.approx(findings[name].sampled_variance.value, rel=0.1)
+        assert findings[name].episodes_needed == pytest.approx(100 * findings[name].variance, abs=1)
+    assert findings["no γᵗ"].endless_bias is None and findings["cut short"].episodes_needed == float("inf")
+
+
+def test_audit_of_a_world_and_of_a_run(capsys):
+    assert run("audit", "--episodes", 200) == 0
+    assert "44%" in (text := capsys.readouterr().out) and "0.551%" in text
+    assert run("train", "--env", "FrozenLake-v1", "--updates", 5, "--out", "run") == 0
+    assert run("audit", "run", "--episodes", 200, "--out", "run.pdf") == 0
+    assert Path("audit.png").exists() and Path("run.pdf").exists()
+    assert run("audit", "run", "--env", "Taxi-v4") == 2
+    assert run("audit", "--env-kwargs", "layout=maze", "size=51") == 2 and "1,000 states" in capsys.readouterr().err

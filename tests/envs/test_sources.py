@@ -1,0 +1,141 @@
+import random
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Discrete
+from gymnasium.wrappers import TransformAction, TransformObservation, TransformReward
+
+import pgtorch as pg
+from pgtorch.envs.sources import open_world
+
+from support import close, uniform
+
+
+class Walk(gymnasium.Env):
+    """Three cells numbered from 10, with no table. Action 6 moves on, and pays 1 as it leaves the last."""
+
+    observation_space, action_space = Discrete(4, start=10), Discrete(2, start=5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell, self.time = 10, 0
+        return self.cell, {}
+
+    def moves(self, action):
+        return action == 6
+
+    def step(self, action):
+        self.cell, self.time = self.cell + self.moves(action), self.time + 1
+        return self.cell, float(self.cell == 13), self.cell == 13, False, {}
+
+
+def test_a_next_state_listed_twice_adds_up(lake):
+    close(lake.to_arrays().transitions[0, 0, 0], 2 / 3)
+
+
+def test_outcomes_of_probability_zero_are_no_edges():
+    sure, dry = (pg.make_mdp("FrozenLake-v1", kwargs) for kwargs in ({"success_rate": 1}, {"is_slippery": False}))
+    assert all(map(np.array_equal, sure.table, dry.table))
+
+
+def test_a_random_map_is_drawn_once():
+    world = open_world("FrozenLake-v1", {"map_name": None})
+    for mdp in (pg.make_mdp(world.make_env()), pg.make_mdp("FrozenLake-v1", world.env_kwargs)):
+        assert mdp.grid == world.mdp.grid
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "message"),
+    [
+        ("FrozenLake-v1", {"success_rate": 1.5}, r"probability -0\.25"),
+        ("FrozenLake-v1", {"desc": ["FF", "FG"]}, "no start state"),
+        ("FrozenLake-v1", {"map_name": "5x5"}, "5x5"),
+        ("Taxi-v4", {"fickle_passenger": True}, "fickle_passenger"),
+        ("Taxi-v3", {}, "Taxi-v4"),
+        ("frozenlake-v1", {}, "Did you mean: `FrozenLake`"),
+        ("CartPole-v1", {}, "continuous"),
+        ("Blackjack-v1", {}, "starts at random"),
+        ("MiniGrid-Dynamic-Obstacles-5x5-v0", {}, "draws random numbers"),
+        ("missing.txt", {}, "No such file"),
+    ],
+)
+def test_worlds_that_cannot_be_read_say_why_in_one_line(name, kwargs, message):
+    with pytest.raises(pg.InputError, match=message) as caught:
+        pg.make_mdp(name, kwargs)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["FrozenLake-v1", "pgtorch/GridWorld-v0"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda env: TransformReward(env, lambda reward: 2 * reward),
+        lambda env: TransformAction(env, lambda action: 0, env.action_space),
+        lambda env: TransformObservation(env, lambda state: 0, env.observation_space),
+    ],
+)
+def test_a_wrapper_is_never_ignored(name, wrap):
+    with pytest.raises(pg.InputError, match="the wrapper Transform"):
+        pg.make_mdp(wrap(gymnasium.make(name)))
+
+
+def test_a_table_on_a_wrapper_is_found(lake):
+    env = TransformReward(gymnasium.make("FrozenLake-v1"), lambda reward: 2 * reward)
+    env.P = {s: {a: [(p, t, 2 * r, end) for p, t, r, end in row[a]] for a in row} for s, row in env.unwrapped.P.items()}
+    doubled = pg.make_mdp(gymnasium.wrappers.TimeLimit(env, 5))
+    close(pg.average_reward(doubled, uniform(lake)), 2 * pg.average_reward(lake, uniform(lake)))
+
+
+def lying_lake(table):
+    env = gymnasium.Wrapper(gymnasium.make("FrozenLake-v1"))
+    env.P = table
+    return env
+
+
+def test_a_table_that_lies_about_one_far_pair_is_caught():
+    table = gymnasium.make("FrozenLake-v1").unwrapped.P
+    table[14][2] = [(p, following, 5 * reward, ends) for p, following, reward, ends in table[14][2]]
+    with pytest.raises(pg.InputError, match="state 14, action 2 gave the end and reward 1, which the table rules out"):
+        pg.make_mdp(lying_lake(table))
+
+
+def test_a_table_with_slightly_wrong_chances_is_caught():
+    with pytest.raises(pg.InputError, match="but the table gives that the chance"):
+        pg.make_mdp(lying_lake(gymnasium.make("FrozenLake-v1", success_rate=0.4).unwrapped.P))
+
+
+def test_a_deterministic_environment_is_explored_through_its_wrappers():
+    mdp = pg.make_mdp(TransformReward(gymnasium.wrappers.TimeLimit(Walk(), 2), lambda reward: 3 * reward))
+    close(pg.state_values(mdp, torch.eye(2).double()[[1] * 4], 0.5), [0.75, 1.5, 3, 0])
+
+
+@pytest.mark.parametrize(
+    ("moves", "message"),
+    [
+        (lambda self, action: self.np_random.random() < 0.999999, "draws random numbers"),
+        (lambda self, action: random.random() < 0.5, "it is random"),
+        (lambda self, action: action == 6 and self.time < 5, "hide part of its state"),
+    ],
+)
+def test_what_is_not_deterministic_is_refused(moves, message):
+    random.seed(0)
+    with pytest.raises(pg.InputError, match=message):
+        pg.make_mdp(type("Other", (Walk,), {"moves": moves})())
+
+
+@pytest.mark.parametrize(
+    ("name", "states", "steps"), [("Empty-5x5", 32, 5), ("LavaGapS5", 16, 6), ("DoorKey-5x5", 260, 11)]
+)
+def test_minigrid(name, states, steps):
+    with pytest.warns(UserWarning, match="seed 0. Success pays 1"):
+        mdp = pg.make_mdp(f"MiniGrid-{name}-v0")
+    assert mdp.n_states == states
+    close(pg.optimum(mdp, pg.AverageValue(0.9)).value, 0.9 ** (steps - 1))
+
+
+def test_exploring_stops_at_its_limit(monkeypatch):
+    monkeypatch.setattr("pgtorch.envs.explore.MAX_STATES", 100)
+    with pytest.raises(pg.InputError, match="more than the 100 states"):
+        pg.make_mdp("MiniGrid-DoorKey-5x5-v0")

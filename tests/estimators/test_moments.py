@@ -1,0 +1,122 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pgtorch as pg
+
+from support import close, from_rows, gradient, random_logits, random_mdp, uniform
+
+
+def enumerate_moments(mdp, pi, horizon, fade, decay, baseline, center=0.0):
+    """The mean and total variance over every trajectory."""
+    table, pi, mean, square = mdp.table, pi.numpy(), 0.0, 0.0
+    todo = [(p, s, []) for s, p in enumerate(table.initial) if p]
+    while todo:
+        chance, s, path = todo.pop()
+        if s is None or len(path) == horizon:
+            estimate = np.zeros_like(pi)
+            for t, (state, action, _) in enumerate(path):
+                future = sum(decay**k * (step[2] - center) for k, step in enumerate(path[t:]))
+                estimate[state] += fade**t * (future - baseline[state]) * (np.eye(2)[action] - pi[state])
+            mean, square = mean + chance * estimate, square + chance * (estimate**2).sum()
+            continue
+        for o in np.flatnonzero(mdp.state == s):
+            a = mdp.pair[o] % 2
+            ends = list(enumerate(table.initial)) if mdp.restarts else [(None, 1)]
+            for following, p in ends if table.terminated[o] else [(table.next_state[o], 1)]:
+                todo.append((chance * pi[s, a] * table.probability[o] * p, following, [*path, (s, a, table.reward[o])]))
+    return mean, square - (mean**2).sum()
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10**6), st.sampled_from([0.6, 1.0]), st.booleans())
+def test_episodic_moments_match_enumeration(seed, gamma, discount_steps):
+    random = np.random.default_rng(seed)
+    rows = [
+        (s, a, p, min(following := random.integers(s + 1, 5), 3), random.normal(), following == 4)
+        for s, a in np.ndindex(4, 2)
+        for p in random.dirichlet([1, 1, 1])
+    ]
+    mdp, baseline = from_rows(rows, [0.7, 0.3, 0, 0]), random.normal(size=4)
+    pi, options = random_logits(mdp, seed).softmax(-1), {"baseline": baseline, "discount_steps": discount_steps}
+    mean, variance = enumerate_moments(mdp, pi, math.inf, gamma if discount_steps else 1, gamma, baseline)
+    moments = pg.reinforce_moments(mdp, pi, pg.AverageValue(gamma), horizon=math.inf, **options)
+    close(moments.mean, mean, 1e-10)
+    close(moments.total_variance, variance, 1e-10)
+
+
+@pytest.mark.parametrize("discount_steps", [True, False])
+def test_the_variance_matches_enumeration_where_states_recur(discount_steps):
+    """Each step ends the episode with chance 1 − 1e-3 or more, so five steps hold all but 1e-15 of it."""
+    rows = [
+        row
+        for s, a in np.ndindex(2, 2)
+        for row in [(s, a, 1e-3, s ^ a, 3 + s - 5 * a, 0), (s, a, 0.999, 0, a + 2 * s, 1)]
+    ]
+    mdp, baseline = from_rows(rows, [0.4, 0.6]), np.array([0.5, -1])
+    pi, options = random_logits(mdp).softmax(-1), {"baseline": baseline, "discount_steps": discount_steps}
+    expected = enumerate_moments(mdp, pi, 7, 0.8 if discount_steps else 1, 0.8, baseline)[1]
+    close(
+        pg.reinforce_moments(mdp, pi, pg.AverageValue(0.8), horizon=math.inf, **options).total_variance, expected, 1e-13
+    )
+
+
+@pytest.mark.parametrize("horizon", [1, 2, 4, 5])
+def test_means_at_a_horizon_match_enumeration(horizon):
+    mdp, baseline = random_mdp(1, 2, 2, 2, 0.3), np.array([1.0, -2])
+    pi, options = random_logits(mdp).softmax(-1), {"horizon": horizon, "baseline": baseline}
+    for discount_steps, fade in ((True, 0.7), (False, 1)):
+        mean = pg.reinforce_moments(mdp, pi, pg.AverageValue(0.7), discount_steps=discount_steps, **options).mean
+        close(mean, enumerate_moments(mdp, pi, horizon, fade, 0.7, baseline)[0], 1e-10)
+    mean = pg.reinforce_moments(mdp, pi, pg.AverageReward(), trace_decay=0.5, center=0.3, **options).mean
+    close(mean, enumerate_moments(mdp.continuing(), pi, horizon, 1, 0.5, baseline, 0.3)[0] / horizon, 1e-10)
+
+
+def test_the_variance_does_not_cancel_near_gamma_one():
+    """One state pays 1 or 0. With the exact baseline the variance is γ² / (8 (1 − γ²)²)."""
+    mdp, gamma = from_rows([(0, 0, 1, 0, 1, 0), (0, 1, 1, 0, 0, 0)], [1]), 1 - 2**-30
+    moments = pg.reinforce_moments(mdp, uniform(mdp), pg.AverageValue(gamma), horizon=math.inf, baseline=[2**29])
+    close(moments.total_variance, gamma**2 / (8 * (1 - gamma**2) ** 2), rtol=1e-6)
+
+
+def test_the_variance_matches_sampling_on_a_cyclic_mdp():
+    mdp, metric, baseline = random_mdp(3, 4, 2, 3), pg.AverageValue(0.8), torch.randn(4)
+    logits = random_logits(mdp)
+    moments = pg.reinforce_moments(mdp, logits.softmax(-1), metric, horizon=math.inf, baseline=baseline)
+    samples = gradient(
+        lambda pi: pg.reinforce(mdp, pi, metric, episodes=1, baseline=baseline), logits.expand(20_000, -1, -1)
+    )
+    squares = (samples - moments.mean).square().sum((1, 2))
+    close(squares.mean(), moments.total_variance, 4 * float(squares.std()) / math.sqrt(len(squares)))
+
+
+@pytest.mark.parametrize("horizon", [None, math.inf])
+def test_the_mean_with_entropy_is_the_exact_gradient(lake, horizon):
+    metric, logits = pg.AverageValue(0.9, "uniform", 0.3), random_logits(lake)
+    mean = pg.reinforce_moments(lake, logits.softmax(-1), metric, horizon=horizon).mean
+    close(mean, gradient(lambda pi: metric(lake, pi), logits), 1e-10)
+
+
+@pytest.mark.parametrize(("trace", "bias"), [(0.5, 0.440), (0.9, 0.258), (0.99, 0.0498), (0.999, 0.00551)])
+def test_the_bias_by_trace_on_the_default_grid(grid, trace, bias):
+    """The figures come from a separate dense NumPy calculation."""
+    truth = gradient(lambda pi: pg.average_reward(grid, pi), uniform(grid).log())
+    for horizon in (math.inf, 10**7):
+        mean = pg.reinforce_moments(grid, uniform(grid), pg.AverageReward(), horizon=horizon, trace_decay=trace).mean
+        close((mean - truth).norm() / truth.norm(), bias, 0, 3e-3)
+
+
+def test_what_has_no_answer_is_refused(grid):
+    with pytest.raises(pg.InputError, match="terminates"):
+        pg.reinforce_moments(grid, uniform(grid), pg.AverageValue(0.9), horizon=math.inf, discount_steps=False)
+    for metric, horizon in ((pg.AverageValue(0.9), 10), (pg.AverageReward(), math.inf)):
+        moments = pg.reinforce_moments(grid, uniform(grid), metric, horizon=horizon)
+        with pytest.raises(pg.InputError, match="closed form"):
+            _ = moments.total_variance
+    large = pg.make_mdp("pgtorch/Chain-v0", {"length": 1001})
+    with pytest.raises(pg.InputError, match="up to 1,000 states"):
+        pg.reinforce_moments(large, uniform(large), pg.AverageReward())

@@ -1,0 +1,81 @@
+"""The examples at reduced size, and the code in the docs."""
+
+import math
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+import pgtorch as pg
+
+from support import ROOT, close, run
+
+matplotlib.use("agg")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def example(name, **size):
+    findings = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"](**size)
+    assert Path(f"{name}.png").stat().st_size > 10_000
+    return findings
+
+
+def test_weights_decide_which_states_are_learned():
+    tables, gaps = example("zhao", updates=500)
+    close([tables["Uniform policy"].mean(), tables["Optimal policy"].mean()], [-3.52, 7.799360], 1e-6)
+    assert all(own[-1] < 1e-5 for own, _ in gaps.values())
+    assert gaps["uniform"][1][-1] < 1e-5 and min(gaps[weights][1][-1] for weights in (0, "stationary")) > 0.01
+
+
+def test_a_baseline_learns_the_short_corridor_faster():
+    right, value, curves = example("short_corridor", runs=30, episodes=200)
+    close([right, value], [2 - math.sqrt(2), -6 - 4 * math.sqrt(2)], 1e-3)
+    assert curves[True][-1] > -15 and curves[False][0] < curves[False][-1] < -20
+
+
+def test_the_natural_gradient_leaves_a_vertex_where_the_plain_one_stays():
+    vertices, paths = example("polytope", updates=600)
+    close(paths["Natural gradient"][:, -1], vertices[0], 1e-3)
+    assert (paths["Plain gradient"][0, 300] - vertices[1]).norm() < 0.3
+    assert (paths["With entropy, τ = 0.1"][:, -1] < vertices[0]).all()
+
+
+def test_plain_ascent_rests_on_kakades_plateau():
+    curves = example("kakade", stride=0.05)
+    plain, natural = (times[rewards > 1.5][0] for times, rewards in curves.values())
+    assert plain > 1000 * natural
+    times, rewards = curves["plain"]
+    close(rewards[(times > plain / 100) & (times < plain / 2)], 1, 0.01)
+
+
+def test_the_costs_of_two_biases():
+    finals, bias, noise = example("biases", updates=100, batches=10)
+    close([finals[True], finals[False]], [1, 0.75], 0.01)
+    assert (bias.diff() < 0).all() and (noise.diff() > 0).all() and 0 < bias.hypot(noise).argmin() < 8
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_code_runs_and_their_links_lead_somewhere(page):
+    """Python blocks run as they are. Commands run with few updates, and the files that they name come first."""
+    text, names = page.read_text(), {}
+    shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
+    for kind, name, code in re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', text, re.S | re.M):
+        if name:
+            Path(name).write_text(re.sub(r"updates = \d+", "updates = 2", code))
+        elif kind == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif kind == "sh":
+            for command, rest in re.findall(r"^python -m pgtorch\.(\w+)(.*)$", code, re.M):
+                fewer = {"train": ["--updates", 2], "sweep": ["--workers", 1]}.get(command, [])
+                assert run(command, *shlex.split(rest, comments=True), *fewer) == 0, rest
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_public_name_is_in_the_reference():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in pg.__all__ if not (getattr(pg, name).__doc__ and f"`{name}" in reference)] == []

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pgtorch as pg
+
+from support import close, from_rows, random_logits, random_mdp, uniform
+
+THIRDS = np.full((3, 2, 3), 1 / 3)
+
+
+def test_dense_sparse_and_float32_arrays_give_the_same_mdp():
+    rewards = np.arange(6.0).reshape(3, 2)
+    for transitions in (
+        THIRDS,
+        THIRDS.astype(np.float32),
+        torch.tensor(THIRDS),
+        scipy.sparse.csr_matrix(THIRDS.reshape(6, 3)),
+    ):
+        mdp = pg.TabularMDP.from_arrays(transitions, rewards)
+        close(pg.average_value(mdp, uniform(mdp), 0.999), 2500, rtol=1e-14)
+
+
+def test_a_terminal_state_is_worth_nothing_whatever_its_rows_say():
+    transitions = [[[0.5, 0.5]], [[0, 0]]]
+    mdp = pg.TabularMDP.from_arrays(transitions, [[[1, 3]], [[9, 9]]], terminal=[False, True])
+    close(mdp.initial, [1, 0])
+    close(pg.state_values(mdp, uniform(mdp), 1), [4, 0])
+
+
+def test_input_is_copied():
+    rewards = torch.ones(3, 2, dtype=torch.float64)
+    mdp = pg.TabularMDP.from_arrays(THIRDS, rewards)
+    rewards += 1
+    close(pg.average_reward(mdp, uniform(mdp)), 1)
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 10**6), st.sampled_from([0, 0.3]), st.booleans())
+def test_arrays_round_trip(seed, ending, continuing):
+    mdp = random_mdp(seed, ending=ending)
+    mdp = mdp.continuing() if continuing else mdp
+    again = pg.TabularMDP.from_arrays(*mdp.to_arrays())
+    pi = random_logits(again, seed).softmax(-1)
+    close(pg.state_values(again, pi, 0.9)[:5], pg.state_values(mdp, pi[:5], 0.9))
+    close(pg.average_reward(again, pi), pg.average_reward(mdp, pi[:5]))
+
+
+def test_arrays_need_no_extra_state_where_marks_suffice(lake):
+    assert lake.to_arrays().terminal.nonzero().flatten().tolist() == [5, 7, 11, 12, 15]
+
+
+def changed(index, value):
+    transitions = THIRDS.copy()
+    transitions[index] = value
+    return transitions
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((changed((2, 1), 0.3), np.zeros((3, 2))), r"state 2, action 1 sum to 0\.9, not 1"),
+        ((changed((1, 0), 0), np.zeros((3, 2))), "state 1, action 0 sum to 0, not 1"),
+        ((changed((slice(None), 1), 0), np.zeros((3, 2))), "state 0, action 1 sum to 0, not 1"),
+        ((changed((1, 1), [1.5, -0.5, 0]), np.zeros((3, 2))), r"state 1, action 1 include the probability -0\.5"),
+        ((changed((0, 1, 0), np.nan), np.zeros((3, 2))), "probability nan"),
+        ((THIRDS.swapaxes(0, 1), np.zeros((3, 2))), r"transitions\.swapaxes\(0, 1\)"),
+        ((THIRDS, np.zeros((2, 3))), r"rewards must have shape"),
+        ((THIRDS, np.full((3, 2), np.inf)), "rewards must be finite"),
+        ((THIRDS, [[1, 2], [3]]), "rectangular"),
+        ((THIRDS, np.zeros((3, 2)), [0.5, 0.2, 0.2]), r"start distribution sums to 0\.9"),
+        ((THIRDS, np.zeros((3, 2)), None, [2]), "True or False"),
+        ((THIRDS, np.zeros((3, 2)), None, [True] * 3), "every state is terminal"),
+    ],
+)
+def test_bad_arrays_are_named(arguments, message):
+    with pytest.raises(pg.InputError, match=message):
+        pg.TabularMDP.from_arrays(*arguments)
+
+
+def test_bad_outcomes_are_named():
+    with pytest.raises(pg.InputError, match="next_state must hold whole numbers from 0 to 0"):
+        from_rows([(0, 0, 1, 1, 0, False)], [1])
+    with pytest.raises(pg.InputError, match="one length"):
+        pg.TabularMDP.from_outcomes([0], [0], [0.5, 0.5], [0], [0], [False], [1])
