@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgtorch.agents.loop import Estimator, Record, Update, apply, differentiable, exact, gradient_of, trainable
+from pgtorch.agents.loop import Estimator, Record, Update, apply, exact, gradient_of, trainable
 from pgtorch.agents.sampled import Reinforce
+from pgtorch.estimators.bias import differentiable
 from pgtorch.estimators.reinforce import Tally
 from pgtorch.metrics import Metric
 

@@ -70,7 +70,8 @@ def arrays(results):
 
 
 def exact_gradients(cases):
-    print("| Work | pgtorch | Peer | Its time | Speed-up | r̄ / v̄ | r̄ / v̄, episodic | Analysis |\n" + "|---" * 8 + "|")
+    print("| Work | pgtorch | Peer | Time | Speed-up | r̄ / v̄ | Episodic | Analysis |")
+    print("|---" * 8 + "|")
     scaling = []
     for name, make, batch, peer_name, peer in cases:
         mdp, start = make("T"), time.perf_counter()
@@ -110,9 +111,7 @@ def sampled_gradients(peers):
         assert (abs(samples.mean(0) - truth) < 5 * samples.std(0) / np.sqrt(50)).all()
     own, other, textbook = seconds(ours, jitted, peers.textbook_reinforce(mdp, logits, GAMMA, 1, horizon))
     rates = [episodes * horizon / own, episodes * horizon / other, horizon / textbook]
-    print(
-        f"\nREINFORCE, {episodes:,} episodes of {horizon} steps: {spelt(own)}, JAX {spelt(other)}, speed-up {other / own:.2f}×"
-    )
+    print(f"\nREINFORCE, {episodes:,} × {horizon} steps: {spelt(own)}, JAX {spelt(other)}, so {other / own:.2f}×")
     print(
         "Million steps a second: pgtorch {:.0f}, JAX {:.0f}, Categorical over env.step {:.4f}".format(
             *np.divide(rates, 1e6)

@@ -48,7 +48,7 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise NoModel("its observations are continuous, so it has no finite set of states.")
         key = only_start(self.env, self.key)
         # Copies share what a step cannot change, and the generator, so that any use of it shows.
-        self._shared = [self.env.np_random]
+        self._shared: list[object] = [self.env.np_random]
         layer: Any = self.env
         while layer is not None:
             self._shared += [

@@ -135,7 +135,7 @@ class TabularMDP:
         initial = as_numbers("initial", initial)
         if initial.ndim != 1 or len(initial) == 0:
             raise InputError(f"initial must be a distribution over states, [S], not shape {list(initial.shape)}.")
-        columns = {
+        columns: dict[str, Any] = {
             "state": _whole("state", state, len(initial)),
             "action": _whole("action", action, 2**31),
             "probability": _Numbers(as_numbers("probability", probability)),
@@ -143,10 +143,10 @@ class TabularMDP:
             "reward": _Numbers(as_numbers("reward", reward)),
             "terminated": _flags("terminated", terminated),
         }
-        shapes = {name: list(getattr(column, "source", column).shape) for name, column in columns.items()}  # type: ignore[union-attr]
+        shapes = {name: list(getattr(column, "source", column).shape) for name, column in columns.items()}
         if len(shapes["state"]) != 1 or shapes["state"] == [0] or len(set(map(tuple, shapes.values()))) > 1:
             raise InputError(f"outcomes must be lists of one length, and not empty, but their shapes are {shapes}.")
-        return cls(*columns.values(), initial)  # type: ignore[arg-type,call-arg]
+        return cls(*columns.values(), initial)  # type: ignore[call-arg]
 
     @classmethod
     def from_arrays(cls, transitions: Any, rewards: Any, initial: Any = None, terminal: Any = None) -> Self:

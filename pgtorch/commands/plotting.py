@@ -156,6 +156,4 @@ def plot(
             text.set_parse_math(False)
     for path in out:
         save_figure(figure, path)
-    say(
-        f"Saved {', '.join(map(str, out))}: {len(curves)} curve{'s' * (len(curves) > 1)} from {len(traces):,} run{'s' * (len(traces) > 1)}"
-    )
+    say(f"Saved {', '.join(map(str, out))} (curves: {len(curves)}, runs: {len(traces):,})")

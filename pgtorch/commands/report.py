@@ -83,7 +83,8 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     def result(key: str, label: str, form: str, remark: str = "") -> str:
         values = [summary.get(key, 0.0) for summary in summaries]
         spread = f"  (mean of {len(values)} seeds, from {min(values):{form}} to {max(values):{form}})"
-        return f"{label:10} {statistics.fmean(values):{form}}{spread if len(runs) > 1 and key != 'optimum' else ''}{remark}"
+        spread = spread if len(runs) > 1 and key != "optimum" else ""
+        return f"{label:10} {statistics.fmean(values):{form}}{spread}{remark}"
 
     if world.mdp is None:
         lines.append(result("estimate", "estimate", ".6g", "  (sampled: there is no model to give the exact value)"))

@@ -82,7 +82,7 @@ def examine(
         return None
     truth, mean, variance, endless_bias = truth / size, mean / size, None, None
     with suppress(InputError):
-        endless = reinforce_moments(mdp, pi, metric, **options | {"horizon": math.inf})
+        endless = reinforce_moments(mdp, pi, metric, **{**options, "horizon": math.inf})
         endless_bias = float(np.linalg.norm(endless.mean.numpy().ravel() / size - truth))
         # The closed form is for no horizon, so it holds only where the horizon makes no difference.
         if np.linalg.norm(endless.mean.numpy().ravel() / size - mean) < 1e-4:

@@ -95,7 +95,7 @@ def check_estimator(
     mean = total / (2 * half)
     if truth.any() and np.abs(mean + truth).max() <= 1e-9 * np.abs(truth).max() and scale != 1:
         raise InputError("every estimate was 0, as if no reward was ever met. Sample more, or use an easier world.")
-    noise = max(squares / (2 * half) - mean @ mean, 0) / (2 * half - 1)
+    noise = max(float(squares / (2 * half) - mean @ mean), 0) / (2 * half - 1)
     t = (np.mean(along) - tolerance) / max(np.std(along, ddof=1) / math.sqrt(half), 1e-15)
-    p_value, bias = float(stdtr(half - 1, -t)), math.sqrt(max(mean @ mean - noise, 0))
+    p_value, bias = float(stdtr(half - 1, -t)), math.sqrt(max(float(mean @ mean) - noise, 0))
     return BiasCheck(p_value < 1 - confidence, p_value, confidence, bias / scale, math.sqrt(noise) / scale)

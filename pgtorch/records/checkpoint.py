@@ -63,7 +63,7 @@ def load(path: Path) -> dict[str, Any]:
         cause = str(error)
     if cause:
         raise InputError(
-            f"{path} is damaged ({cause}). Nothing was changed; `--config {path.with_name('config.toml')}` repeats the run."
+            f"{path} is damaged ({cause}). Nothing was changed; --config on the run's config.toml repeats it."
         )
 
     def value(node: Any) -> Any:

@@ -64,4 +64,4 @@ def rows_of(
 
 
 def _norm(vector: Array) -> float:
-    return float((vector * vector).sum()) ** 0.5
+    return float((vector * vector).sum() ** 0.5)

@@ -40,7 +40,7 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
 
     With no MDP it shows the probabilities alone.
     """
-    gamma, grid = check_number("gamma", gamma, 0, 1), mdp and mdp.grid
+    gamma, grid = check_number("gamma", gamma, 0, 1), None if mdp is None else mdp.grid
     pi = pi.detach().cpu() if mdp is None else one_policy(mdp, pi)
     shape = (1, 1) if grid is None else (len(grid.rows), len(grid.rows[0]))
     panels, side = 1 if mdp is None else 3, 4.0 if max(shape) <= 25 else 7.0
@@ -125,7 +125,7 @@ def _draw_policy(axes: Axes, grid: Grid, pi: Array) -> None:
         key["undecided"] = np.full(3, 0.9)
     axes.imshow(picture)
     _frame(axes, cells)
-    handles = [Patch(color=colour, label=name) for name, colour in key.items()]
+    handles = [Patch(color=tuple(colour), label=name) for name, colour in key.items()]
     axes.legend(
         handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.02), ncols=3, frameon=False, columnspacing=1
     )
@@ -139,7 +139,7 @@ def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:
         scale = LogNorm(numbers.max() * 1e-8, numbers.max())
         numbers = numbers.clip(min=numbers.max() * 1e-8)
     field[cells != "#"] = numbers
-    colours = colormaps["Purples" if shares else "viridis"].with_extremes(bad=np.divide(COLOURS["#"], 255))
+    colours = colormaps["Purples" if shares else "viridis"].with_extremes(bad=tuple(np.divide(COLOURS["#"], 255)))
     image = axes.imshow(field, cmap=colours, norm=scale)
     _frame(axes, cells)
     if max(cells.shape) <= _NUMBERS_UP_TO:

@@ -39,7 +39,8 @@ class Run:
 def load_run(folder: str | os.PathLike[str]) -> Run:
     """A run's config, world, policy and history, whether it has finished or not."""
     path = Path(folder)
-    config, policy = read_config(path), None
+    config = read_config(path)
+    policy: nn.Module | None = None
     if (path / CHECKPOINT).exists():
         state = checkpoint.load(path / CHECKPOINT)["policy"]
         if "logits" in state:
@@ -47,7 +48,8 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         elif "weights" in state:
             policy = LinearSoftmaxPolicy(state["features"])
         else:
-            policy = MLPPolicy(state["features"], *state["outer"].shape[::-1], generator=torch.Generator())
+            hidden, n_actions = state["outer"].shape
+            policy = MLPPolicy(state["features"], n_actions, hidden, torch.Generator())
         policy.load_state_dict(state)
     return Run(config, read_world(path), policy, read_metrics(path), read_summary(path))
 

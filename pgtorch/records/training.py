@@ -75,7 +75,8 @@ def train(runs: Mapping[Path, Settings], world: World, best: float | None) -> Ge
 
 def _train_team(writers: list[RunWriter], world: World, best: float | None, done: int) -> Iterator[Progress]:
     settings, team = writers[0].settings, Team([writer.learner for writer in writers])
-    metric, rows, saved = metric_of(settings), [], time.monotonic()
+    metric, saved = metric_of(settings), time.monotonic()
+    rows: list[dict[str, Any]] = []
 
     def observe(update: int, logged: bool) -> tuple[list[Record], list[dict[str, Any]]]:
         try:

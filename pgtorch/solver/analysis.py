@@ -86,7 +86,7 @@ def _crowded_last(links: scipy.sparse.csr_array, ordering: Callable[[scipy.spars
     crowded[-1] = True
     rest = np.flatnonzero(~crowded)
     first = rest[ordering(links[rest][:, rest])] if len(rest) else rest
-    return np.r_[first, np.flatnonzero(crowded)]
+    return np.concatenate([first, np.flatnonzero(crowded)])
 
 
 def _minimum_degree(links: scipy.sparse.csr_array) -> Array:

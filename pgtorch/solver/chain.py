@@ -145,7 +145,7 @@ class Chain:
         return held | self.undefined[:, head]
 
     def _reached(self, sources: Tensor, backwards: bool = False) -> Tensor:
-        return on_host(lambda *flags: (reached(self.graph, *flags, backwards),), self.present, sources)[0]  # type: ignore[call-arg,misc]
+        return on_host(lambda *flags: (reached(self.graph, *flags, backwards),), self.present, sources)[0]  # type: ignore[call-arg]
 
     def _build(self, held: Tensor | None, wide: Tensor | None) -> None:
         """Normalise and eliminate. A probability of 0 that is `held` there gets no derivative."""
@@ -163,7 +163,7 @@ class Chain:
     def expected(self, by_outcome: Tensor) -> Tensor:
         """The mean over each state and action's outcomes, [B, S, A]."""
         shape = self.pi.shape[1:]
-        return add_up(self.chance * by_outcome, self.mdp.pair, shape.numel()).unflatten(-1, shape)
+        return torch.unflatten(add_up(self.chance * by_outcome, self.mdp.pair, shape.numel()), -1, shape)
 
     def rewards(self, less: Tensor | float = 0.0) -> Tensor:
         """r_π + τH − `less`. That is taken from each outcome, so a state that nearly always pays it stays accurate."""

@@ -68,7 +68,7 @@ def _hand_up(rest: Pointer, r: int, above: Pointer, parent: tuple[Pointer, Point
 
 
 @lean_kernel
-def forward(tree: Tree, factor: Array, vector: Array, transposed: bool) -> None:
+def forward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.bool_) -> None:
     """Carry b (or c, if transposed) to later nodes. For values this leaves b_i / p_i: the reward until one."""
     for f in range(len(tree.fronts) - 1):
         front = tree.fronts[f]
@@ -83,7 +83,7 @@ def forward(tree: Tree, factor: Array, vector: Array, transposed: bool) -> None:
 
 
 @lean_kernel
-def backward(tree: Tree, factor: Array, vector: Array, transposed: bool) -> None:
+def backward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.bool_) -> None:
     """After `forward`, finish the values (or the visits, if transposed), last node first."""
     for f in range(len(tree.fronts) - 2, -1, -1):
         front = tree.fronts[f]

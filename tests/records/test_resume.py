@@ -88,7 +88,7 @@ def test_a_killed_run_resumes_to_the_same_end(gradient, how):
 
 def test_sigterm_saves_the_very_update_that_it_stopped_at():
     Path("stopper.py").write_text(
-        "import signal\ndef step(policy, record):\n    if record.update == 6:\n        signal.raise_signal(signal.SIGTERM)\n"
+        "import signal\ndef step(_, record):\n    if record.update == 6: signal.raise_signal(signal.SIGTERM)"
     )
     assert run("train", "--optimizer", "stopper:step", "--out", "run") == 143
     assert checkpoint.load(Path("run/checkpoint.safetensors"))["updates"] == 7
