@@ -145,9 +145,7 @@ def training_steps():
                 (beside,) = seconds(call)
             finally:
                 busy.kill()
-        print(
-            f"Training, {name}: {20 / alone:,.0f} updates a second; {beside / alone:.2f}× the time beside a busy process"
-        )
+        print(f"Training, {name}: {20 / alone:,.0f} updates a second; {beside / alone:.2f}× the time on a busy machine")
 
 
 def peak_memory(side):

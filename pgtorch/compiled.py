@@ -53,9 +53,9 @@ def _compiler(**options: object) -> Callable[[Function], Function]:
 
 #: Compiled code that may allocate arrays.
 kernel = _compiler()
-#: Compiled code that allocates nothing, and so need not count references to its arguments.
-lean_kernel = _compiler(_nrt=False)
-#: A step of a lean kernel, which only other kernels call. It may fuse a multiplication with an addition.
+#: Compiled code that allocates nothing, so it counts no references. It may fuse a product with a sum.
+lean_kernel = _compiler(_nrt=False, fastmath={"contract"})
+#: A step of a lean kernel, which only other kernels call.
 inner_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract"})
 #: An inner kernel that may also add its terms in any order.
 sum_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract", "reassoc"})

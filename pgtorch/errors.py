@@ -14,7 +14,7 @@ class RunError(RuntimeError):
 
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     """Return `value` as a float, if it is a finite number from `low` to `high`."""
-    if isinstance(value, float | int | Real) and not isinstance(value, bool):
+    if isinstance(value, (float, int, Real)) and not isinstance(value, bool):
         number = float(value)
         if math.isfinite(number) and low <= number <= high:
             return number
@@ -23,7 +23,7 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
 
 def check_count(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
     """Return `value` as an int, if it is a whole number from `low` to `high`."""
-    if isinstance(value, int | Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+    if isinstance(value, (int, Integral)) and not isinstance(value, bool) and low <= int(value) <= high:
         return int(value)
     raise InputError(f"{name} must be a whole number{_span(low, high)}, not {value!r}.")
 

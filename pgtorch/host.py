@@ -5,20 +5,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from pgtorch.compiled import Array
 
 
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def direct(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its Python wrapper, which serves `torch.func` and costs more than a small solve."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
 def transformed(tensor: Tensor) -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation may be following `tensor`."""
-    return torch._C._are_functorch_transforms_active() or unpack_dual(tensor).tangent is not None
+    return torch._C._are_functorch_transforms_active() or _has_tangent(tensor)
 
 
 def differentiated(tensor: Tensor) -> bool:
     """Whether `tensor` itself carries a derivative of any kind, or the hidden batch of `vmap`."""
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return tensor.requires_grad or wrapped or unpack_dual(tensor).tangent is not None
+    return tensor.requires_grad or wrapped or _has_tangent(tensor)
 
 
 class _OnHost(torch.autograd.Function):
@@ -90,4 +99,4 @@ def scaled_by(cotangent: Tensor, gradient: Array) -> Tensor:
     """
     if batched(cotangent) or not cotangent.is_cpu:
         return cotangent[..., None, None] * torch.from_numpy(gradient).to(cotangent)
-    return torch.from_numpy(cotangent.numpy(force=True)[..., None, None] * gradient)
+    return torch.from_numpy(gradient * (cotangent.numpy()[..., None, None] if cotangent.ndim else cotangent.item()))

@@ -49,8 +49,9 @@ class AverageValue:
     entropy: float = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "gamma", check_number("gamma", self.gamma, 0, 1))
-        object.__setattr__(self, "entropy", check_number("entropy", self.entropy, 0))
+        vars(self).update(
+            gamma=check_number("gamma", self.gamma, 0, 1), entropy=check_number("entropy", self.entropy, 0)
+        )
         check_weights(self.weights)
         if is_stationary(self.weights):
             effective_horizon(self.gamma)

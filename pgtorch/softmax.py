@@ -10,70 +10,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array, lean_kernel
-from pgtorch.host import batched, transformed
+from pgtorch.compiled import Array, at, lean_kernel
+from pgtorch.host import batched, direct, transformed
 
 
 @lean_kernel
 def _shift(logits: Array, result: Array) -> None:
-    for row in range(len(logits)):
-        top = logits[row, 0]
-        for a in range(logits.shape[1]):
-            top = max(top, logits[row, a])
-        for a in range(logits.shape[1]):
-            result[row, a] = logits[row, a] - top
+    n = logits.shape[-1]
+    for start in range(0, logits.size, n):
+        row, top = at(logits, start), -np.inf
+        for a in range(n):
+            top = max(top, row[a])
+        for a in range(n):
+            at(result, start)[a] = row[a] - top
 
 
 @lean_kernel
-def _normalise(rows: Array) -> None:
-    for row in range(len(rows)):
-        total = 0.0
-        for a in range(rows.shape[1]):
-            total += rows[row, a]
+def _normalise(weights: Array) -> None:
+    n = weights.shape[-1]
+    for start in range(0, weights.size, n):
+        row, total = at(weights, start), 0.0
+        for a in range(n):
+            total += row[a]
         scale = 1 / total
-        for a in range(rows.shape[1]):
-            rows[row, a] *= scale
+        for a in range(n):
+            row[a] *= scale
 
 
 @lean_kernel
 def _pull_back(pi: Array, outer: Array, result: Array) -> None:
-    for row in range(len(pi)):
-        mean = 0.0
-        for a in range(pi.shape[1]):
-            mean += pi[row, a] * outer[row, a]
-        for a in range(pi.shape[1]):
-            result[row, a] = pi[row, a] * (outer[row, a] - mean)
-
-
-def _rows(tensor: Tensor) -> Array:
-    return np.ascontiguousarray(tensor.numpy(force=True)).reshape(-1, tensor.shape[-1])
+    n = pi.shape[-1]
+    for start in range(0, pi.size, n):
+        row, incoming, mean = at(pi, start), at(outer, start), 0.0
+        for a in range(n):
+            mean += row[a] * incoming[a]
+        for a in range(n):
+            at(result, start)[a] = row[a] * (incoming[a] - mean)
 
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
-        given = _rows(logits)
-        rows = np.empty(given.shape)
-        _shift(given, rows)
-        _normalise(np.exp(rows, out=rows))
-        pi = torch.from_numpy(rows.reshape(logits.shape))
+        result = np.empty(logits.shape)
+        _shift(np.ascontiguousarray(logits.numpy()), result)
+        _normalise(np.exp(result, result))
+        pi = torch.from_numpy(result)
         ctx.save_for_backward(pi)
         return pi
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> Tensor:
+    def backward(ctx: Any, outer: Tensor) -> Any:
         (pi,) = ctx.saved_tensors
         if torch.is_grad_enabled() or batched(outer):
-            return pi * (outer - (pi * outer).sum(-1, True))  # type: ignore[no-any-return]
-        rows = _rows(pi)
-        result = np.empty(rows.shape)
-        _pull_back(rows, _rows(outer), result)
-        return torch.from_numpy(result.reshape(pi.shape))
+            return pi * (outer - (pi * outer).sum(-1, True))
+        result = np.empty(pi.shape)
+        _pull_back(pi.numpy(), np.ascontiguousarray(outer.numpy()), result)
+        return torch.from_numpy(result)
+
+
+_apply = direct(_Softmax)
 
 
 def softmax(logits: Tensor) -> Tensor:
     """exp(logits), normalised over the last axis."""
     if logits.dtype != torch.float64 or not logits.is_cpu or transformed(logits):
         return torch.softmax(logits, -1)
-    pi: Tensor = _Softmax.apply(logits)
-    return pi
+    return _apply(logits)

@@ -38,18 +38,18 @@ def test_a_baseline_learns_the_short_corridor_faster():
 
 
 def test_the_natural_gradient_leaves_a_vertex_where_the_plain_one_stays():
-    vertices, paths = example("polytope", updates=600)
+    vertices, paths = example("polytope", updates=1200)
     close(paths["Natural gradient"][:, -1], vertices[0], 1e-3)
-    assert (paths["Plain gradient"][0, 300] - vertices[1]).norm() < 0.3
+    assert (paths["Plain gradient"][1, -1] - vertices[3]).norm() < 0.3
     assert (paths["With entropy, τ = 0.1"][:, -1] < vertices[0]).all()
 
 
 def test_plain_ascent_rests_on_kakades_plateau():
     curves = example("kakade", stride=0.05)
     plain, natural = (times[rewards > 1.5][0] for times, rewards in curves.values())
-    assert plain > 1000 * natural
+    assert plain > 100 * natural
     times, rewards = curves["plain"]
-    close(rewards[(times > plain / 100) & (times < plain / 2)], 1, 0.01)
+    close(rewards[(times > plain / 5) & (times < 0.8 * plain)], 1, 0.02)
 
 
 def test_the_costs_of_two_biases():

@@ -18,7 +18,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 class Urns(NamedTuple):
     """Walker's alias tables. Urn k has the slots first[k]:first[k + 1], all equally likely.
 
-    Slot i gives entries[i, 0], which is i itself, with chance keep[i], and otherwise entries[i, 1].
+    Slot i gives entries[i, 0], which is i itself, with chance keep[i] / 2⁶⁴, and otherwise entries[i, 1].
     """
 
     first: Array
@@ -50,15 +50,15 @@ class Credit(NamedTuple):
 
 def fill_urns(first: Array, weights: Array) -> Urns:
     """Urns that give each of their entries in proportion to its weight, and never one of weight 0."""
-    urns = Urns(first, weights.copy(), np.empty((len(weights), 2), np.uint32))
-    _level(urns)
+    urns = Urns(first, np.empty(len(weights), np.uint64), np.empty((len(weights), 2), np.uint32))
+    _level(urns, weights.copy())
     return urns
 
 
 @lean_kernel
-def _level(urns: Urns) -> None:
+def _level(urns: Urns, keep: Array) -> None:
     """Top each light slot up from a heavy one, which may then become light itself."""
-    keep, entries = urns.keep, urns.entries
+    entries = urns.entries
     for k in range(len(urns.first) - 1):
         low, high = urns.first[k], urns.first[k + 1]
         total, heaviest = 0.0, low
@@ -80,46 +80,49 @@ def _level(urns: Urns) -> None:
                 if heavy > i:  # the outer loop has yet to come to it
                     break
                 light = heavy
+        for i in range(low, high):
+            urns.keep[i] = keep[i] * 2.0**64 if 0 < keep[i] < 1 else 0
+            entries[i, 1] = i if keep[i] >= 1 else entries[i, 1]
 
 
 @inner_kernel
 def _mix(z: np.uint64) -> np.uint64:
-    """The output function of SplitMix64."""
+    """The output function of SplitMix64, which scatters the episodes' streams."""
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
 
 
-@inner_kernel
-def _draw(streams: Pointer, lane: int) -> np.uint64:
-    streams[lane] = position = np.uint64(streams[lane]) + _GOLDEN
-    return _mix(position)
-
-
-def _wide_product(_: Any, draw: Any, count: Any) -> Any:
-    """(draw / 2⁶⁴) · count: its whole part, and its fraction in units of 2⁻⁶⁴."""
-    halves = types.Tuple((types.int64, types.uint64))
+def _wide_product(_: Any, a: Any, b: Any) -> Any:
+    """The high and the low 64 bits of an unsigned product."""
+    halves = types.UniTuple(types.uint64, 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         product = builder.mul(*(builder.zext(argument, ir.IntType(128)) for argument in arguments))
         parts = builder.lshr(product, product.type(64)), product
         return context.make_tuple(builder, halves, [builder.trunc(part, ir.IntType(64)) for part in parts])
 
-    return halves(types.uint64, types.int64), generate
+    return halves(types.uint64, types.uint64), generate
 
 
-_scale: Callable[[np.uint64, int], tuple[int, np.uint64]] = intrinsic(_wide_product)
+_product: Callable[[Any, Any], tuple[np.uint64, np.uint64]] = intrinsic(_wide_product)
+
+
+@inner_kernel
+def _draw(streams: Pointer, lane: int) -> np.uint64:
+    """64 random bits, by wyrand: a counter, multiplied by a variant of itself and folded."""
+    streams[lane] = position = np.uint64(streams[lane]) + np.uint64(0xA0761D6478BD642F)
+    high, low = _product(position, position ^ np.uint64(0xE7037ED1A0B428DB))
+    return high ^ low
 
 
 @inner_kernel
 def pick(urns: Urns, k: int, draw: np.uint64) -> int:
     """The entry of urn k for 64 random bits. It has no branch, as none could be predicted."""
     first = at(urns.first, k)
-    slot, fraction = _scale(draw, first[1] - first[0])
-    slot += first[0]
-    entry: int = at(urns.entries, 2 * slot)[
-        int(np.int64(fraction >> np.uint64(11)) * 2.0**-53 >= at(urns.keep, slot)[0])
-    ]
+    whole, fraction = _product(draw, first[1] - first[0])
+    slot = first[0] + np.int64(whole)
+    entry: int = at(urns.entries, 2 * slot)[int(fraction >= at(urns.keep, slot)[0])]
     return entry
 
 
@@ -154,15 +157,13 @@ def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> N
 @lean_kernel
 def credit_steps(credit: Credit, outcomes: Array, sums: Array) -> float:
     """Add a trajectory's returns and visits to `sums` [pairs, 2]. Returns its discounted or total reward."""
-    pair, reward, target = at(credit.pair, 0), at(credit.reward, 0), at(sums, 0)
+    pair, reward, target, fades = at(credit.pair, 0), at(credit.reward, 0), at(sums, 0), at(credit.fades, 0)
     future = total = 0.0
-    for back in range(len(outcomes)):
-        t = np.uint64(len(outcomes) - 1 - back)
-        o, fade = outcomes[t], credit.fades[t]
-        future = (reward[o] - credit.center) + credit.decay * future
-        total = reward[o] + credit.discount * total
-        target[2 * pair[o]] += fade * future
-        target[2 * pair[o] + 1] += fade
+    for t in range(len(outcomes) - 1, -1, -1):
+        o, fade = outcomes[np.uint64(t)], fades[t]
+        paid, own = reward[o], at(target, 2 * pair[o])
+        future, total = (paid - credit.center) + credit.decay * future, paid + credit.discount * total
+        own[0], own[1] = own[0] + fade * future, own[1] + fade
     return total
 
 

@@ -11,6 +11,7 @@ from matplotlib.colors import LogNorm, Normalize, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
 from pgtorch.compiled import Array
@@ -139,9 +140,25 @@ def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:
         scale = LogNorm(numbers.max() * 1e-8, numbers.max())
         numbers = numbers.clip(min=numbers.max() * 1e-8)
     field[cells != "#"] = numbers
+    if not small:  # walls a pixel wide would drown the colours, so each takes that of the nearest state
+        field = field[tuple(distance_transform_edt(cells == "#", return_distances=False, return_indices=True))]
     colours = colormaps["Purples" if shares else "viridis"].with_extremes(bad=tuple(np.divide(COLOURS["#"], 255)))
     image = axes.imshow(field, cmap=colours, norm=scale)
     _frame(axes, cells)
+    if shares and not small:
+        row, column = np.argwhere(cells != "#")[numbers.argmax()]
+        axes.plot(
+            column,
+            row,
+            "o",
+            markersize=14,
+            color=PALETTE[5],
+            fillstyle="none",
+            clip_on=False,
+            scalex=False,
+            scaley=False,
+        )
+        axes.set_title(axes.get_title() + ", with its peak circled", y=1.01)
     if max(cells.shape) <= _NUMBERS_UP_TO:
         for (row, column), number in np.ndenumerate(field):
             if not np.isnan(number):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pgtorch.compiled import Array, Pointer, at, inner_kernel, lean_kernel, spread
-from pgtorch.host import scaled_by
+from pgtorch.host import direct, scaled_by
 from pgtorch.mdp import TOLERANCE, Table, TabularMDP
 from pgtorch.solver import LONGEST_TIME
 from pgtorch.solver.analysis import Tree, analyse
@@ -219,7 +219,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pi: Tensor, problem: Any) -> Tensor:
         mdp, gamma, entropy, weights, ctx.general, differentiate = problem
-        batch = np.ascontiguousarray(pi.numpy(force=True)).reshape(-1, *pi.shape[-2:])
+        given = np.ascontiguousarray(pi.numpy())
+        batch = given.reshape(-1, mdp.n_states, mdp.n_actions)
         value, gradient = _first_order(mdp, batch, gamma, entropy, weights, differentiate)
         if math.isnan(value.item() if len(value) == 1 else value.sum()):
             declined = np.isnan(value)
@@ -230,16 +231,19 @@ class _Fused(torch.autograd.Function):
                 if differentiate:
                     gradient[declined] = torch.autograd.grad(result.sum(), part)[0].numpy()
         ctx.save_for_backward(pi)
-        ctx.gradient = gradient.reshape(pi.shape) if differentiate else None
-        return torch.from_numpy(value.reshape(pi.shape[:-2]))
+        ctx.gradient = gradient.reshape(given.shape) if differentiate else None
+        return torch.from_numpy(value.reshape(given.shape[:-2]))
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
-        (pi,) = ctx.saved_tensors
         if torch.is_grad_enabled():  # a higher derivative is coming
+            (pi,) = ctx.saved_tensors
             gradient = torch.autograd.grad(ctx.general(pi, slice(None)).sum(), pi, create_graph=True)[0]
             return outer[..., None, None] * gradient, None
         return scaled_by(outer, ctx.gradient), None
+
+
+_apply = direct(_Fused)
 
 
 def fused(
@@ -253,7 +257,6 @@ def fused(
     differentiate = pi.requires_grad and torch.is_grad_enabled()
     problem = mdp, gamma, entropy, _NO_WEIGHTS if weights is None else weights, general, differentiate
     if pi.dtype == torch.float64:
-        value: Tensor = _Fused.apply(pi, problem)
-        return value
+        return _apply(pi, problem)
     exact = checked(mdp, pi).reshape(pi.shape)  # its rounding may be past the kernel's tolerance
     return fused(mdp, exact / exact.sum(-1, True), gamma, entropy, weights, general).to(pi.dtype)

@@ -47,7 +47,7 @@ def test_trajectories_fit_together(lake):
 @given(st.lists(st.sampled_from([0, 0, 1e-300, 0.1, 0.5, 1, 7]), min_size=1, max_size=12).filter(any))
 def test_urns_give_each_entry_its_chance(weights):
     urns, chances = fill_urns(np.array([0, len(weights)]), np.array(weights, float)), np.zeros(len(weights))
-    np.add.at(chances, urns.entries, np.stack([urns.keep, 1 - urns.keep], -1).clip(0, 1) / len(weights))
+    np.add.at(chances, urns.entries, np.stack([urns.keep / 2.0**64, 1 - urns.keep / 2.0**64], -1) / len(weights))
     close(chances, np.divide(weights, sum(weights)))
     assert not chances[np.equal(weights, 0)].any()
 

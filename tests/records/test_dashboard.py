@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import time
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def test_a_real_server_shows_a_resumed_run():
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
             def get(route, body=None):
-                with opener.open(f"{address}/data/{route}", body and json.dumps(body).encode(), timeout=30) as reply:
+                query = "" if body is None else "?" + urllib.parse.urlencode({"request": json.dumps(body)})
+                with opener.open(f"{address}/data/{route}{query}", timeout=30) as reply:
                     return reply.read() if "individual" in route else json.load(reply)
 
             for _ in range(300):
