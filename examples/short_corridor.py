@@ -32,15 +32,16 @@ def main(out="short_corridor.png", runs=100, episodes=1000):
     for baseline, power in ((False, 13), (True, 9)):
         policy, estimator = Aliased(torch.full((runs,), 0.05)), pg.Reinforce(1, horizon=1000, baseline=baseline)
         generator, update = torch.Generator().manual_seed(0), torch.optim.SGD(policy.parameters(), 2**-power)
-        for _ in range(10):  # a first baseline of 0 would make the larger step throw some runs far off
-            estimator(mdp, policy(), total, generator=generator)
         records = pg.ascend(
             mdp, policy, total, updates=episodes, estimator=estimator, update=update, generator=generator
         )
-        curves[baseline] = torch.stack([total(mdp, record.pi).mean() for record in records])
+        worth = torch.stack([total(mdp, record.pi) for record in records])
+        # Quartiles, since one run that a long episode throws to a nearly certain action would swamp a mean.
+        low, curves[baseline], high = worth.quantile(torch.tensor([0.25, 0.5, 0.75]).double(), 1).numpy()
         learning.plot(curves[baseline], label=f"{'with' if baseline else 'no'} baseline, step $2^{{-{power}}}$")
+        learning.fill_between(range(episodes), low, high, alpha=0.25)
     learning.axhline(values.max(), color="black", linestyle=":", label="best aliased policy")
-    learning.set(xlabel="Episodes", title=f"Exact total reward, mean of {runs} runs")
+    learning.set(xlabel="Episodes", title=f"Exact total reward, quartiles of {runs} runs")
     learning.legend()
     figure.savefig(out, dpi=100)
     return float(right[values.argmax()]), float(values.max()), curves

@@ -103,21 +103,15 @@ def _figure(findings: list[Finding], title: str) -> Figure:
     panels[0].set_xlim(left=-0.008)
     panels[2].set_xscale("log" if any(f.sampled_variance.value for f in findings) else "linear")
     needed = [f.episodes_needed if f.episodes_needed < math.inf else 0 for f in findings]
-    bars = last.barh(range(len(findings)), needed, color=PALETTE[4], height=0.6)
-    last.set(xlabel="Episodes for 10% error", xscale="symlog", xlim=(0, 30 * max(*needed, 1)))
+    bars = last.barh(range(len(findings)), np.maximum(needed, 0.5), color=PALETTE[4], height=0.6)
+    last.set(xlabel="Episodes for 10% error", xscale="log", xlim=(0.5, 10 * max(*needed, 1) ** 1.3))
     last.bar_label(bars, [_short(n) if n else "never" for n in needed], padding=3)
-    last.set_yticks(
-        range(len(findings)), [f"{'∇r̄' if 'β' in f.name else '∇v̄'}: {f.name}, H = {f.horizon:,}" for f in findings]
-    )
+    names = [f"{'∇r̄' if 'β' in f.name else '∇v̄'}: {f.name}, H = {f.horizon:,}" for f in findings]
+    last.set_yticks(range(len(findings)), names)
     last.invert_yaxis()
     for axes in (*panels, last):
         axes.grid(axis="x", color="0.9")
         axes.set_axisbelow(True)
-    figure.legend(
-        [exact, sampled],
-        ["exact", "sampled, with its 95% interval"],
-        loc="outside lower center",
-        ncols=2,
-        frameon=False,
-    )
+    key = "exact", "sampled, with its 95% interval"
+    figure.legend([exact, sampled], key, loc="outside lower center", ncols=2, frameon=False)
     return figure

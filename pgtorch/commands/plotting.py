@@ -135,13 +135,13 @@ def plot(
     for index, curve in enumerate(curves):
         shown, (dash, colour) = curve.x > (0 if log_x else -1), divmod(index, len(PALETTE))
         at, mean, spread = curve.x[shown], curve.mean[shown].clip(min=floor), curve.spread[shown]
-        label = printable(f"{curve.label} (n = {curve.units})" if curve.units > 1 else curve.label).strip()
+        label = printable(", ".join(filter(None, [curve.label, f"n = {curve.units}" * (curve.units > 1)])))
         axes.plot(at, mean, _DASHES[dash], color=PALETTE[colour], label=label, linewidth=1.6)
-        axes.fill_between(
-            at, (mean - spread).clip(min=floor), mean + spread, color=PALETTE[colour], alpha=0.22, linewidth=0
-        )
-    name = _NAMES.get(y, y.replace("_", " ").capitalize()) + ", relative to the first" * relative
+        axes.fill_between(at, mean - spread, mean + spread, color=PALETTE[colour], alpha=0.22, linewidth=0)
+    name = _NAMES.get(y, y.replace("_", " ").capitalize()) + ",\nrelative to the first" * relative
     axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear", xlabel=_NAMES[x])
+    if log_y:  # a band that dips towards 0 runs off the foot of the axes
+        axes.set_ylim(bottom=max(axes.get_ylim()[0], floor / 3))
     axes.set_ylabel(name, parse_math=False)
     axes.set_title(printable(title), parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)

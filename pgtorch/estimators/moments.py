@@ -179,7 +179,7 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
         """E[ψ · by_pair], dotted with the ψ of each outcome's action."""
         vector = policy * (by_pair - (policy * by_pair).sum(-1, keepdims=True))
         dotted: Array = vector - (policy * vector).sum(-1, keepdims=True)
-        return dotted.ravel()[mdp.pair]
+        return dotted.take(mdp.pair)
 
     square = inverse(gamma**2) @ (policy * expected(rho**2)).sum(-1)
     q, q_square = expected(rho), expected(rho**2 + gamma**2 * square[head])

@@ -60,7 +60,9 @@ class Dashboard:
         self._add(first_update, session_log=SessionLog(status=SessionLog.START))
         stored = settings.stored()
         values = {name: _scalar(stored.get(name, "default")) for name in Settings.__dataclass_fields__}
-        experiment, start, self._end = summary.hparams(values, {TAGS[name]: 0 for name in ("objective", "gap")})
+        # TensorBoard keeps a run's first hyperparameters, and `updates` is the one that resuming can change.
+        lasting = {name: value for name, value in values.items() if name != "updates"}
+        experiment, start, self._end = summary.hparams(lasting, {TAGS[name]: 0 for name in ("objective", "gap")})
         # Text is shown as Markdown, and indenting makes it code, whatever a user's map or path holds.
         lines = "\n".join([*(f"{name} = {value}" for name, value in values.items()), note]).splitlines()
         code = "\n".join(f"    {line}" for line in lines)

@@ -162,9 +162,8 @@ def read_metrics(folder: Path) -> dict[str, Array]:
     text = read_text(path, 2**30) if path.exists() else ""
     if (folder / SUMMARY).exists():
         text += "\n"
-    header, *rows = [row for row in csv.reader(text[: text.rfind("\n") + 1].splitlines()) if row] or [
-        []
-    ]  # whole lines only
+    whole_lines = text[: text.rfind("\n") + 1].splitlines()
+    header, *rows = [row for row in csv.reader(whole_lines) if row] or [[]]
     try:
         table = np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(len(rows), len(header))
         if header and header[0] != "update":

@@ -22,7 +22,7 @@ from pgtorch.mdp import Grid, TabularMDP
 from pgtorch.records.figures import PALETTE
 from pgtorch.values import state_values, stationary_distribution
 
-_ARROWS_UP_TO, _NUMBERS_UP_TO = 41, 8  # cells along the longer side
+_WALLS_UP_TO, _ARROWS_UP_TO, _NUMBERS_UP_TO = 130, 41, 8  # cells along the longer side
 _ARROW = np.array([(0, -0.07), (0.6, -0.07), (0.55, -0.24), (1, 0), (0.55, 0.24), (0.6, 0.07), (0, 0.07)])
 _DISC = 0.4 * np.stack([np.cos(angles := np.linspace(0, 2 * np.pi, 16)), np.sin(angles)], -1)
 _MOVES = {(-1, 0): "up", (0, 1): "right", (1, 0): "down", (0, -1): "left", (0, 0): "stay"}
@@ -77,14 +77,8 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
     for index, (title, numbers) in enumerate(zip(titles, (values, shares), strict=True), 1):
         axes, place = panel(index, title + (": undefined" if np.isnan(numbers).all() else ""))
         if grid is None:
-            axes.stairs(
-                numbers,
-                np.arange(len(numbers) + 1) - 0.5,
-                fill=True,
-                color=PALETTE[0],
-                linewidth=0.5,
-                edgecolor=PALETTE[0],
-            )
+            edges = np.arange(len(numbers) + 1) - 0.5
+            axes.stairs(numbers, edges, fill=True, color=PALETTE[0], linewidth=0.5, edgecolor=PALETTE[0])
             _label(axes, "")
         else:
             colour_bar(_draw_numbers(axes, grid, numbers, shares=index == 2), place)
@@ -103,6 +97,11 @@ def _frame(axes: Axes, cells: Array) -> None:
         rows, columns = (np.arange(side + 1) - 0.5 for side in cells.shape)
         axes.hlines(rows, columns[0], columns[-1], "0.75", linewidth=0.5)
         axes.vlines(columns, rows[0], rows[-1], "0.75", linewidth=0.5)
+
+
+def _without_walls(field: Array, cells: Array) -> Array:
+    """Walls a pixel wide would drown the colours, so each takes that of the nearest state."""
+    return field[tuple(distance_transform_edt(cells == "#", return_distances=False, return_indices=True))]
 
 
 def _draw_policy(axes: Axes, grid: Grid, pi: Array) -> None:
@@ -124,6 +123,7 @@ def _draw_policy(axes: Axes, grid: Grid, pi: Array) -> None:
         picture[rows, columns] = 255 * np.where(np.ptp(pi, axis=-1)[:, None] < 0.01, 0.9, colours[pi.argmax(-1)])
         key = {_MOVES.get(move, str(move)): colour for move, colour in zip(grid.moves, colours, strict=True)}
         key["undecided"] = np.full(3, 0.9)
+        picture = _without_walls(picture, cells) if max(cells.shape) > _WALLS_UP_TO else picture
     axes.imshow(picture)
     _frame(axes, cells)
     handles = [Patch(color=tuple(colour), label=name) for name, colour in key.items()]
@@ -140,24 +140,14 @@ def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:
         scale = LogNorm(numbers.max() * 1e-8, numbers.max())
         numbers = numbers.clip(min=numbers.max() * 1e-8)
     field[cells != "#"] = numbers
-    if not small:  # walls a pixel wide would drown the colours, so each takes that of the nearest state
-        field = field[tuple(distance_transform_edt(cells == "#", return_distances=False, return_indices=True))]
+    field = _without_walls(field, cells) if max(cells.shape) > _WALLS_UP_TO else field
     colours = colormaps["Purples" if shares else "viridis"].with_extremes(bad=tuple(np.divide(COLOURS["#"], 255)))
     image = axes.imshow(field, cmap=colours, norm=scale)
     _frame(axes, cells)
     if shares and not small:
         row, column = np.argwhere(cells != "#")[numbers.argmax()]
-        axes.plot(
-            column,
-            row,
-            "o",
-            markersize=14,
-            color=PALETTE[5],
-            fillstyle="none",
-            clip_on=False,
-            scalex=False,
-            scaley=False,
-        )
+        axes.autoscale(False)
+        axes.plot(column, row, "o", markersize=14, color=PALETTE[5], fillstyle="none", clip_on=False)
         axes.set_title(axes.get_title() + ", with its peak circled", y=1.01)
     if max(cells.shape) <= _NUMBERS_UP_TO:
         for (row, column), number in np.ndenumerate(field):

@@ -129,9 +129,12 @@ class TestThroughEnvStep:
         logits = 2 * pg.optimum(lake, pg.AverageValue(0.99)).policy + random_logits(lake) / 2
         expected = pg.reinforce_moments(lake, logits.softmax(-1), metric, horizon=horizon).mean
         real = pg.EnvReinforce(lambda: gymnasium.make("FrozenLake-v1", max_episode_steps=3), 100, horizon)
+        # A rarely visited state's own 60 samples would misjudge its standard error, so that comes from many more.
+        many = gradient(lambda pi: pg.Reinforce(100, horizon)(lake, pi, metric), logits.expand(3000, -1, -1))
+        assert ((many.mean(0) - expected).abs() <= 5 * many.std(0) / math.sqrt(3000) + 1e-9).all()
         for estimator in (real, pg.Reinforce(100, horizon)):
             samples = gradient(lambda pi: estimator(lake, pi, metric), logits.expand(60, -1, -1))  # noqa: B023
-            assert ((samples.mean(0) - expected).abs() <= 5 * samples.std(0) / math.sqrt(60) + 1e-9).all()
+            assert ((samples.mean(0) - expected).abs() <= 5 * many.std(0) / math.sqrt(60) + 1e-9).all()
             along = (samples * expected).sum((1, 2)) / expected.square().sum()
             assert abs(along.mean() - 1) < 4 * along.std() / math.sqrt(60) < 0.7
 

@@ -54,7 +54,8 @@ def test_a_real_server_shows_a_resumed_run():
             (group,) = get("plugin/hparams/session_groups", {"allowedStatuses": statuses, "sliceSize": 9})[
                 "sessionGroups"
             ]
-            assert (group["hparams"]["gradient"], group["hparams"]["updates"]) == ("reinforce", 130)
+            assert (group["hparams"]["gradient"], group["hparams"]["gamma"]) == ("reinforce", 0.9)
+            assert "updates" not in group["hparams"]  # it would still be the first leg's
             assert "objective/sampled" in json.dumps(get("plugin/custom_scalars/layout"))
             assert "&lt;b&gt;*map*.txt" in get("plugin/text/text?run=a&tag=settings/text_summary")[0]["text"]
         finally:
