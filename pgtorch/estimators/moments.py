@@ -178,8 +178,8 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
     def scored(by_pair: Array) -> Array:
         """E[ψ · by_pair], dotted with the ψ of each outcome's action."""
         vector = policy * (by_pair - (policy * by_pair).sum(-1, keepdims=True))
-        dotted: Array = vector - (policy * vector).sum(-1, keepdims=True)
-        return dotted.take(mdp.pair)
+        dotted = vector - (policy * vector).sum(-1, keepdims=True)
+        return np.asarray(dotted.ravel()[mdp.pair])
 
     square = inverse(gamma**2) @ (policy * expected(rho**2)).sum(-1)
     q, q_square = expected(rho), expected(rho**2 + gamma**2 * square[head])

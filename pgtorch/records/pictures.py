@@ -101,7 +101,8 @@ def _frame(axes: Axes, cells: Array) -> None:
 
 def _without_walls(field: Array, cells: Array) -> Array:
     """Walls a pixel wide would drown the colours, so each takes that of the nearest state."""
-    return field[tuple(distance_transform_edt(cells == "#", return_distances=False, return_indices=True))]
+    rows, columns = distance_transform_edt(cells == "#", return_distances=False, return_indices=True)
+    return np.asarray(field[rows, columns])
 
 
 def _draw_policy(axes: Axes, grid: Grid, pi: Array) -> None:
