@@ -57,8 +57,6 @@ kernel = _compiler()
 lean_kernel = _compiler(_nrt=False, fastmath={"contract"})
 #: A step of a lean kernel, which only other kernels call.
 inner_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract"})
-#: An inner kernel that may also add its terms in any order.
-sum_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract", "reassoc"})
 
 
 def _at(_: Any, base: Any, offset: Any) -> Any:

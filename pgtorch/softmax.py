@@ -4,14 +4,17 @@
 one also rounds each row the same way whatever batch it is in.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array, at, lean_kernel
+from pgtorch.compiled import Array, at, lean_kernel, spread
 from pgtorch.host import batched, direct, transformed
+
+_THREADS_FROM = 50_000  # entries
 
 
 @lean_kernel
@@ -48,13 +51,27 @@ def _pull_back(pi: Array, outer: Array, result: Array) -> None:
             at(result, start)[a] = row[a] * (incoming[a] - mean)
 
 
+def _exponentiate(logits: Array, result: Array) -> None:
+    _shift(logits, result)
+    _normalise(np.exp(result, result))
+
+
+def _by_rows(step: Callable[..., None], *tensors: Tensor) -> Tensor:
+    """The result of step(*rows, result), which takes about 5 ns for each entry."""
+    result = np.empty(tensors[0].shape)
+    arrays = [np.ascontiguousarray(tensor.numpy()) for tensor in tensors]
+    if result.size < _THREADS_FROM:
+        step(*arrays, result)
+    else:
+        rows = [array.reshape(-1, result.shape[-1]) for array in (*arrays, result)]
+        spread(lambda first, stop: step(*(part[first:stop] for part in rows)), len(rows[0]), 5 * result.shape[-1])
+    return torch.from_numpy(result)
+
+
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
-        result = np.empty(logits.shape)
-        _shift(np.ascontiguousarray(logits.numpy()), result)
-        _normalise(np.exp(result, result))
-        pi = torch.from_numpy(result)
+        pi = _by_rows(_exponentiate, logits)
         ctx.save_for_backward(pi)
         return pi
 
@@ -63,9 +80,7 @@ class _Softmax(torch.autograd.Function):
         (pi,) = ctx.saved_tensors
         if torch.is_grad_enabled() or batched(outer):
             return pi * (outer - (pi * outer).sum(-1, True))
-        result = np.empty(pi.shape)
-        _pull_back(pi.numpy(), np.ascontiguousarray(outer.numpy()), result)
-        return torch.from_numpy(result)
+        return _by_rows(_pull_back, pi, outer)
 
 
 _apply = direct(_Softmax)

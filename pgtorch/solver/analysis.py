@@ -51,9 +51,12 @@ def analyse(mdp: TabularMDP) -> Analysis:
         cheap = _crowded_last(links, lambda part: reverse_cuthill_mckee(part, symmetric_mode=True))
         _check_memory(mdp, _dense_bytes(int(_symbolic(links, cheap)[2].max())))
     order, parent, count = _symbolic(links, _crowded_last(links, _minimum_degree))
+    top = _tops(parent, count)
+    order = order[np.argsort(top, kind="stable")]
     rank = np.argsort(np.append(order, size))
-    fronts, front_of, totals = _fronts(parent, count, np.zeros(size + 1, _FRONT))
-    n_nodes, half, block_space, square_space = totals
+    fronts, front_of = _fronts(top, parent, count)
+    n_nodes, half = int(fronts["nodes"][-1]) + 1, int(fronts["panel"][-1])
+    block_space, square_space = _lay_out_scratch(fronts)
     _check_memory(mdp, 8 * (3 * half + block_space + square_space))
     ranked, above = _front_nodes(links.indptr, links.indices, order, rank, fronts, front_of, n_nodes)
     slots = _slots(rank[tail], rank[head], fronts, front_of, ranked, half)
@@ -174,32 +177,30 @@ def _cost(pivots: int, rest: int) -> float:
 
 
 @kernel
-def _fronts(parent: Array, count: Array, fronts: Array) -> tuple[Array, Array, tuple[int, int, int, int]]:
-    """Group pivots into fronts, joining a child to its parent where that is cheaper, and lay them out."""
-    n, used = len(parent), 0
+def _tops(parent: Array, count: Array) -> Array:
+    """For each node, the last pivot of its front. A child joins its parent's front where that is cheaper."""
+    n = len(parent)
+    top, pivots = np.arange(n), np.full(n, 1)
     for k in range(n):
-        pivots, rest = 1, count[k] + 1
-        while used > 0 and parent[k - pivots] <= k:
-            child = fronts[used - 1]
-            apart = _cost(child.pivots, child.size - child.pivots) + _cost(pivots, rest)
-            if _cost(child.pivots + pivots, rest) > apart:
-                break
-            pivots, used = pivots + child.pivots, used - 1
-        fronts[used].pivots, fronts[used].size = pivots, pivots + rest
-        used += 1
-    fronts = fronts[: used + 1].copy()
-    fronts[used].pivots, fronts[used].size = 0, 1
-    front_of, k, n_nodes, half = np.full(n + 1, used), 0, 0, 0
-    for f in range(used + 1):
-        front = fronts[f]
-        front.nodes, front.panel, front.parent = n_nodes, half, k + front.pivots - 1
-        n_nodes, half = n_nodes + front.size, half + front.pivots * front.size
-        for _ in range(front.pivots):
-            front_of[k], k = f, k + 1
-    for f in range(used):
-        fronts[f].parent = front_of[parent[fronts[f].parent]]
-    blocks, squares = _lay_out_scratch(fronts)
-    return fronts, front_of, (n_nodes, half, blocks, squares)
+        up = parent[k]
+        if up < n:
+            apart = _cost(pivots[k], count[k] + 1) + _cost(pivots[up], count[up] + 1)
+            if _cost(pivots[k] + pivots[up], count[up] + 1) <= apart:
+                top[k], pivots[up] = up, pivots[up] + pivots[k]
+    for k in range(n - 1, -1, -1):
+        top[k] = top[top[k]]
+    return top
+
+
+def _fronts(top: Array, parent: Array, count: Array) -> tuple[Array, Array]:
+    """The fronts, in the order of their last pivots, and the front of each turn once pivots are sorted by them."""
+    lasts, front_of, pivots = np.unique(top, return_inverse=True, return_counts=True)
+    fronts, front_of = np.zeros(len(lasts) + 1, _FRONT), np.append(front_of, len(lasts))
+    fronts["pivots"][:-1], fronts["size"] = pivots, np.append(pivots + count[lasts], 0) + 1
+    fronts["parent"] = np.append(front_of[parent[lasts]], len(lasts))
+    fronts["nodes"][1:] = fronts["size"][:-1].cumsum()
+    fronts["panel"][1:] = (pivots * fronts["size"][:-1]).cumsum()
+    return fronts, np.sort(front_of)
 
 
 @kernel
@@ -247,7 +248,7 @@ def _front_nodes(
                 f = up
     for f in range(len(fronts)):
         place = fronts[f].nodes + filled[f]
-        nodes[place], above[place] = n, fronts[min(fronts[f].parent, len(fronts) - 1)].size - 1
+        nodes[place], above[place] = n, fronts[fronts[f].parent].size - 1
     return nodes, above
 
 

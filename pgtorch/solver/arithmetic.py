@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic, overload
 
-from pgtorch.compiled import Array, Pointer, at, inner_kernel, sum_kernel
+from pgtorch.compiled import Array, Pointer, at, inner_kernel
 
 _BITS = 512
 _STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)
@@ -61,11 +61,11 @@ def _wide_add(a: Any, b: Any) -> Any:
     return _normal(a.real + b.real / _STEP, a.imag) if a.imag - b.imag == 1 else a
 
 
-def _operation(plain: Callable[..., Any], wide: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+def _operation(plain: Callable[..., Any], wide: Callable[..., Any], *liberties: str) -> Callable[[Any, Any], Any]:
     def operation(a: Any, b: Any) -> Any:
         raise TypeError("this exists only inside kernels")
 
-    options = {"fastmath": {"contract", "reassoc"}, "forceinline": True, "error_model": "numpy"}
+    options = {"fastmath": {"contract", *liberties}, "forceinline": True, "error_model": "numpy"}
     overload(operation, strict=False, jit_options=options)(lambda a, b: plain if a == types.float64 else None)
     overload(operation, strict=False, jit_options={"error_model": "numpy"})(
         lambda a, b: wide if a == types.complex128 else None
@@ -74,6 +74,8 @@ def _operation(plain: Callable[..., Any], wide: Callable[..., Any]) -> Callable[
 
 
 add = _operation(lambda a, b: a + b, _wide_add)
+# In any order, which lets a sum be vectorised. That pays only where its terms lie side by side.
+_add_freely = _operation(lambda a, b: a + b, _wide_add, "reassoc")
 sub = _operation(lambda a, b: a - b, lambda a, b: add(a, complex(-b.real, b.imag)))
 mul = _operation(lambda a, b: a * b, lambda a, b: _normal(a.real * b.real, a.imag + b.imag))
 div = _operation(lambda a, b: a / b, lambda a, b: _normal(a.real / b.real, a.imag - b.imag))
@@ -87,19 +89,19 @@ def _zero(_: Any, pointer: Any) -> Any:
 zero: Callable[[Pointer], Any] = intrinsic(_zero)
 
 
-@sum_kernel
+@inner_kernel
 def total(row: Pointer, n: int) -> Any:
     result = zero(row)
     for j in range(n):
-        result = add(result, row[j])
+        result = _add_freely(result, row[j])
     return result
 
 
-@sum_kernel
+@inner_kernel
 def dot(a: Pointer, b: Pointer, n: int) -> Any:
     result = zero(a)
     for j in range(n):
-        result = add(result, mul(a[j], b[j]))
+        result = _add_freely(result, mul(a[j], b[j]))
     return result
 
 
