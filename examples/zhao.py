@@ -16,7 +16,7 @@ def main(out="zhao.png", updates=1000):
     plt.style.use("tableau-colorblind10")
     figure, (*panels, own, whole) = plt.subplots(1, 4, figsize=(14, 3.4), layout="constrained")
     for axes, (title, values) in zip(panels, tables.items(), strict=True):
-        axes.imshow(values.view(5, 5), cmap="Blues", alpha=0.6)
+        axes.imshow(values.view(5, 5).numpy(), cmap="Blues", alpha=0.6)
         axes.set(title=title, xticks=[], yticks=[])
         for state, value in enumerate(values):
             axes.text(state % 5, state // 5, f"{value:.1f}", ha="center", va="center")

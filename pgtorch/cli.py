@@ -42,21 +42,27 @@ def given_flags(arguments: Sequence[str] | None) -> set[str]:
     return {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
 
 
+@functools.cache
+def prepare_process() -> None:
+    """Settings for a process that is a command's own, to be made before PyTorch loads."""
+    # Idle threads should sleep, not spin on cores that others need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Collecting among PyTorch's modules, as they load and again at exit, takes a quarter of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
 def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[..., int]:
     """Make `main(arguments)`: it returns 2 for bad input and 1 for a run that fails, with a message."""
 
     @functools.wraps(body)
     def main(arguments: Sequence[str] | None = None) -> int:
-        # Before PyTorch loads: its idle threads should sleep, not spin on cores that others need.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        prepare_process()
         if os.getcwd() not in sys.path:  # module:name may be a file here, as under `python -m`
             sys.path.append(os.getcwd())
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
-        # Collecting among PyTorch's modules, as they load and again at exit, takes a quarter of a short run.
-        gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
         try:
             with warnings.catch_warnings():
                 warn_once = functools.cache(lambda text: tell(f"warning: {text}"))

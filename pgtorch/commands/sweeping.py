@@ -14,7 +14,7 @@ from typing import Any
 
 import joblib
 
-from pgtorch.cli import progress_bar, say, table, tell
+from pgtorch.cli import prepare_process, progress_bar, say, table, tell
 from pgtorch.commands.intervals import half_width
 from pgtorch.disk import replacing
 from pgtorch.errors import InputError, RunError, check_count
@@ -25,6 +25,7 @@ _RESULTS = ("updates", "env_steps", "objective", "optimum", "gap", "estimate")
 
 
 def _job(name: str, *arguments: Any) -> Any:
+    prepare_process()
     return getattr(importlib.import_module("pgtorch.commands.jobs"), name)(*arguments)
 
 
