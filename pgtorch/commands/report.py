@@ -70,7 +70,7 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
 
 
 def status(rows: list[dict[str, Any]]) -> str:
-    formats = {"objective": ".6f", "gap": ".2e"} if rows and rows[0]["gap"] is not None else {"estimate": ".6g"}
+    formats = {"objective": "z.6f", "gap": ".2e"} if rows and rows[0]["gap"] is not None else {"estimate": ".6g"}
     return "  ".join(f"{k} {statistics.fmean(row[k] for row in rows):{f}}" for k, f in formats.items()) if rows else ""
 
 
@@ -94,7 +94,7 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
             if settings.policy == "table"
             else f"  (to the tabular optimum, which a {settings.policy} policy need not reach)"
         )
-        digits = ".6f" if abs(summaries[0]["optimum"]) >= 1e-3 else ".6g"
+        digits = "z.6f" if abs(summaries[0]["optimum"]) >= 1e-3 else ".6g"
         lines += [
             result("objective", "objective", digits),
             result("optimum", "optimum", digits, "  (regularised)" * bool(settings.entropy)),
