@@ -74,21 +74,39 @@ def parse(text: str, source: str) -> tuple[str, ...]:
     lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
     delimiter = _delimiter(lines, source)
     # In a spreadsheet's output a line of delimiters alone is a row of free cells, not a blank line.
-    filled = [number for number, line in enumerate(lines) if line.strip() or (delimiter and delimiter in line)]
+    filled = {number for number, line in enumerate(lines) if line.strip() or (delimiter and delimiter in line)}
     if not filled:
         raise InputError(f"{source} holds no map.")
     rows: list[str] = []
-    for number in range(filled[0], filled[-1] + 1):
+    for number in range(top := min(filled), max(filled) + 1):
         where = f"{source}, line {number + 1}"
-        row = _cells(lines[number], delimiter, where, first=not rows)
-        if not row:
+        if number not in filled:
             raise InputError(f"{where}: a blank line splits the map in two.")
+        row = _cells(lines[number], delimiter, where, first=not rows)
         if rows and len(row) != len(rows[0]):
-            raise InputError(f"{where}: this row has {len(row)} cells, but line {filled[0] + 1} has {len(rows[0])}.")
+            raise InputError(f"{where}: this row has {len(row)} cells, but line {top + 1} has {len(rows[0])}.")
         rows.append(row)
         if len(rows) * len(row) > MAX_CELLS:
             raise InputError(f"{source} has more than {MAX_CELLS:,} cells, which is the limit.")
-    return tuple(rows)
+    if any("." in row for row in rows):
+        _refuse_margins(rows, source, top + 1)
+    return tuple(row.replace(" ", ".") for row in rows)
+
+
+def _refuse_margins(rows: list[str], source: str, top: int) -> None:
+    """Where free cells are written out, an edge of empty ones may well be stray separators."""
+    edges = [
+        (top, "first row", rows[0]),
+        (top + len(rows) - 1, "last row", rows[-1]),
+        (top, "first column", "".join(row[0] for row in rows)),
+        (top, "last column", "".join(row[-1] for row in rows)),
+    ]
+    for line, edge, cells in edges:
+        if cells.isspace():
+            raise InputError(
+                f"{source}, line {line}: the {edge} is empty, while other free cells are written out. "
+                "Remove its separators or, if it is part of the map, fill it with dots."
+            )
 
 
 def _delimiter(lines: list[str], source: str) -> str | None:
@@ -101,19 +119,21 @@ def _delimiter(lines: list[str], source: str) -> str | None:
 
 
 def _cells(line: str, delimiter: str | None, where: str, first: bool) -> str:
+    """A character for each cell, and a space for an empty one."""
     if delimiter is None:
         row = "".join(line.split())
         cells: Sequence[str] = row
     else:
         try:
             cells = [
-                cell.strip() or "." for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                cell.strip() or " " for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             ]
         except csv.Error as error:
             raise InputError(f"{where}: {error}.") from None
         row = "".join(cells)
-    if len(row) != len(cells) or not set(row) <= set(_CELLS + _CELLS.lower()):
-        column, cell = next((i, c) for i, c in enumerate(cells) if len(c) > 1 or c not in _CELLS + _CELLS.lower())
+    known = set(f"{_CELLS}{_CELLS.lower()} ")
+    if len(row) != len(cells) or not set(row) <= known:
+        column, cell = next((i, c) for i, c in enumerate(cells) if c not in known)
         hint = " If this line is a title or a header, remove it." if first else ""
         raise InputError(f"{where}: cell {column + 1} is {cell[:20]!r}, not one of {' '.join(_CELLS)}.{hint}")
     return row.upper().replace("F", ".")

@@ -183,9 +183,12 @@ def _describe(hint: Any) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path, _MAX_TOML_BYTES))
+        values = tomllib.loads(read_text(path, _MAX_TOML_BYTES))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+    if not values:
+        raise InputError(f"{path} holds no settings.")
+    return values
 
 
 def read_settings(path: Path) -> Settings:

@@ -77,6 +77,7 @@ def test_a_failed_run_costs_no_other_and_text_stays_text(capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("# nothing yet\n", "holds no settings"),
         ("updats = 5", "'updats'. Did you mean updates"),
         ("[grid]\ngama = [0.5]", "'gama'"),
         ('[grid]\nlr = [0.1, "fast"]', "lr must be a number"),
