@@ -1,5 +1,6 @@
 """The training loop, and the two protocols that plug into it."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,7 @@ from pgtorch.estimators.reinforce import Tally
 from pgtorch.estimators.sampling import Generators
 from pgtorch.metrics import AverageValue, Metric, discount_of
 from pgtorch.planning.advantages import advantages
-from pgtorch.policies import SoftmaxPolicy
+from pgtorch.policies import is_table
 from pgtorch.values import discounted_occupancy, stationary_distribution
 
 #: estimator(mdp, pi, metric, *, generator) returns a tensor to differentiate.
@@ -105,7 +106,10 @@ def apply(update: Update, policy: nn.Module, record: Record) -> None:
     """Take one step uphill, whether or not an optimiser was made with `maximize=True`."""
     if not isinstance(update, torch.optim.Optimizer):
         with torch.no_grad():
-            update(policy, record)
+            before = joined([*trainable(policy)]) if record.update == 0 else None
+            result = update(policy, record)
+            if before is not None and isinstance(result, Tensor) and before.equal(joined([*trainable(policy)])):
+                warnings.warn("the update changed nothing. It must work in place: its result is ignored.", stacklevel=1)
         return
     if isinstance(update, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(f"{type(update).__name__} cannot step from one dense gradient. Choose another optimiser.")
@@ -134,8 +138,15 @@ def ascend(
     discount_of(metric)
     if not isinstance(policy, nn.Module) or not trainable(policy):
         raise InputError("policy must be a torch module with parameters to train, such as SoftmaxPolicy.")
+    for name, part in (("estimator", estimator), ("update", update)):
+        if isinstance(part, type):
+            raise InputError(f"{name} is the class {part.__name__}. Pass an instance: {part.__name__}(...).")
+    if isinstance(update, torch.optim.Optimizer) and set(trainable(policy)).isdisjoint(
+        parameter for group in update.param_groups for parameter in group["params"]
+    ):
+        raise InputError("the optimiser holds none of this policy's parameters. Make it from policy.parameters().")
     if update is None:
-        options = adam_defaults(estimator is exact, isinstance(policy, SoftmaxPolicy), metric.entropy)
+        options = adam_defaults(estimator is exact, is_table(policy), metric.entropy)
         update = torch.optim.Adam(trainable(policy), maximize=True, **options)
 
     def step(number: int) -> Record:
@@ -146,12 +157,12 @@ def ascend(
     return (step(number) for number in range(check_count("updates", updates, 0)))
 
 
-def adam_defaults(is_exact: bool, is_table: bool, entropy: float) -> dict[str, Any]:
+def adam_defaults(is_exact: bool, tabular: bool, entropy: float) -> dict[str, Any]:
     """Adam's settings, where they differ from PyTorch's.
 
     On the way to a deterministic optimum, exact gradients shrink faster than PyTorch's Adam forgets the old
     ones, and it stalls. A short memory and a tiny ε keep its steps whole.
     """
-    if is_exact and is_table and not entropy:
+    if is_exact and tabular and not entropy:
         return {"lr": 0.1, "betas": (0.9, 0.9), "eps": 1e-30}
-    return {"lr": 0.1 if is_exact and is_table else 0.05}
+    return {"lr": 0.1 if is_exact and tabular else 0.05}

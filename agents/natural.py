@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pgtorch.agents.loop import Record, joined, trainable
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.metrics import AverageValue
-from pgtorch.policies import SoftmaxPolicy
+from pgtorch.policies import is_table
 
 _LARGEST_GROWTH = 1e15
 
@@ -50,7 +50,7 @@ class NaturalGradient:
         if self.growth > 1 and metric.entropy:
             rate = min(rate, divisor / metric.entropy)
         self._grown = min(self._grown * self.growth, _LARGEST_GROWTH)
-        if isinstance(policy, SoftmaxPolicy):
+        if is_table(policy):
             self._step_table(policy.logits.data, record, rate / divisor)
         else:
             self._step_module(policy, record, rate, divisor)

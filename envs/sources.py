@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -101,6 +102,9 @@ def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any]) ->
         _import_minigrid()
         seed = check_count("seed", own.pop("seed", 0), 0)
     env = _make(name, own, name)
+    for key, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
+        if isinstance(parameter.default, bool) and isinstance(own.get(key), str):  # any text would count as true
+            raise InputError(f"{key} of {name} must be true or false, not the text {own[key]!r}.")
     if "map_name" in kwargs and kwargs["map_name"] is None and kwargs.get("desc") is None:
         del kwargs["map_name"]  # FrozenLake has drawn a map, and each new instance would draw another
         own = kwargs = {**kwargs, "desc": ["".join(row) for row in env.get_wrapper_attr("desc").astype(str)]}
@@ -117,7 +121,8 @@ def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any]) ->
     if mdp is not None:
         return World(mdp, (mdp.n_states, mdp.n_actions), make_env, kwargs, note)
     if not isinstance(env.observation_space, gymnasium.spaces.Discrete):
-        raise NoModel(note)
+        kind = type(env.observation_space).__name__
+        raise NoModel(f"{note} Nor can it be sampled: that needs Discrete observations, not {kind}.")
     return World(None, (int(env.observation_space.n), discrete(env.action_space, "actions")[0]), make_env, kwargs, note)
 
 
@@ -151,6 +156,7 @@ def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered 
             TabularEnv.reset,
         ):
             return layer.mdp, None, ""
+        _check_interface(env.unwrapped)
         if not hiding and "P" in dir(layer):
             mdp = read_table(env)
             verify(layer, mdp, "its table P does not match its `step`")
@@ -168,6 +174,15 @@ def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered 
         return None, None, f"{name} has no exact model: {error}"
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
+
+
+def _check_interface(env: Env) -> None:
+    first, _ = env.reset(), discrete(env.action_space, "actions")
+    if not (isinstance(first, tuple) and isinstance(first[-1], dict)) or len(env.step(env.action_space.sample())) != 5:
+        raise InputError(
+            "it follows the old Gym interface. `reset` must return (observation, info), and `step` "
+            "(observation, reward, terminated, truncated, info)."
+        )
 
 
 def _is_passive(wrapper: gymnasium.Wrapper[Any, Any, Any, Any]) -> bool:

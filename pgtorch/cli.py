@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -33,13 +34,16 @@ def tell(text: object) -> None:
 
 def parse(options: type[Options], name: str, arguments: Sequence[str] | None) -> Options:
     parsed: Options = tyro.cli(options, prog=f"python -m pgtorch.{name}", args=arguments)
+    for flag, count in given_flags(arguments).items():
+        if count > 1 and isinstance(getattr(parsed, flag, None), dict | list | tuple):
+            raise InputError(f"--{flag.replace('_', '-')} is given {count} times. Put all its values after one.")
     return parsed
 
 
-def given_flags(arguments: Sequence[str] | None) -> set[str]:
-    """The options that were spelt out, as opposed to left at their defaults."""
+def given_flags(arguments: Sequence[str] | None) -> Counter[str]:
+    """How often each option was spelt out, as opposed to left at its default."""
     words = sys.argv[1:] if arguments is None else arguments
-    return {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+    return Counter(word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
 
 
 @functools.cache

@@ -28,7 +28,7 @@ class Options:
     over: tuple[str, ...] = ()
     """Average over these settings too, such as env_kwargs.seed. The interval is then across their values."""
     relative: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Divide each run by its first value."""
+    """Divide each run by the size of its first value."""
     title: str = ""
     """A title above the figure."""
     out: tuple[Path, ...] = (Path("plot.png"),)

@@ -1,6 +1,6 @@
 """Policies: modules that take no input and give `pi`, the probabilities [..., S, A]."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +48,11 @@ class SoftmaxPolicy(nn.Module):
 
     def forward(self) -> Tensor:
         return softmax(self.logits)
+
+
+def is_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
+    """Whether `policy` is the softmax of its logits, which a subclass need not be."""
+    return isinstance(policy, SoftmaxPolicy) and type(policy).forward is SoftmaxPolicy.forward
 
 
 class LinearSoftmaxPolicy(nn.Module):

@@ -1,6 +1,7 @@
 """`python -m pgtorch.train`."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from pgtorch.records.settings import Settings, read_settings
 
 MAX_SEEDS = 10_000
 _OWNERS = {"env_kwargs": "env", "gradient_kwargs": "gradient", "optimizer_kwargs": "optimizer"}
+_METHOD = ("optimizer", "gradient", "policy", "entropy")  # what the optimiser's defaults depend on
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Options(Settings):
 
 @command
 def main(arguments: Sequence[str] | None) -> int:
-    options, flags = parse(Options, "train", arguments), given_flags(arguments)
+    options, flags = parse(Options, "train", arguments), set(given_flags(arguments))
     if options.resume is not None and (others := sorted(flags - {"resume", "updates"})):
         raise InputError(
             f"--resume keeps the run's settings, so it takes --updates but not --{others[0].replace('_', '-')}."
@@ -59,7 +61,13 @@ def _override(stored: Settings, options: Options, flags: set[str]) -> Settings:
     for name, owner in _OWNERS.items():
         kept = changes.get(owner, getattr(stored, owner)) == getattr(stored, owner)
         changes[name] = (getattr(stored, name) if kept else {}) | changes.get(name, {})
-    return replace(stored, **changes)
+    settings = replace(stored, **changes)
+    inherited = {"lr": settings.lr} if "lr" not in flags and settings.lr is not None else {}
+    inherited |= {k: v for k, v in settings.optimizer_kwargs.items() if k not in options.optimizer_kwargs}
+    if inherited and any(getattr(settings, name) != getattr(stored, name) for name in _METHOD):
+        values = " ".join(f"{key}={value}" for key, value in inherited.items())
+        warnings.warn(f"the flags change the method, but {values} still come from {options.config}.", stacklevel=1)
+    return settings
 
 
 if __name__ == "__main__":

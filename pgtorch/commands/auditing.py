@@ -55,25 +55,30 @@ def audit(
     titles = f"Average value, gamma {value.gamma:.12g}, weights {value.weights}", "Average reward, by trace"
     parts = {title: [f for f in part if f] for title, part in zip(titles, (findings[:4], findings[4:]), strict=True)}
     if not any(findings):
-        raise InputError("the true gradients are 0 at this policy, so no error can be measured against them.")
+        raise InputError(
+            "the true gradients are 0 at this policy, to within rounding, so no error can be measured against them."
+            + " Audit a run that stopped before it converged, with fewer --updates." * (run is not None)
+        )
     say(f"{settings.env} at {subject}; gradients by tabular logits")
     for title, part in parts.items():
-        say(f"\n{title}\n" + (table(_HEADER, list(map(_row, part))) if part else "The true gradient is 0."))
+        say(f"\n{title}\n" + (table(_HEADER, list(map(_row, part))) if part else "The gradient is 0, to rounding."))
     say("\n" + _KEY.format(episodes=episodes))
-    if max(f.episodes_needed if f.bias < 0.1 else f.sampled_variance.value for f in findings if f) > 1e12:
-        say("\nThe true gradient is tiny here, as it is near a deterministic policy, so relative errors are huge.")
+    if any(math.isnan(f.sampled_bias.value) for f in findings if f):
+        say("\nSampled figures are left out where the gradient rests on actions that so few episodes would not try.")
     save_figure(_figure([f for f in findings if f], f"{settings.env}, {subject}"), out)
     say(f"\nSaved {out}")
 
 
 def _short(number: float, unit: str = "") -> str:
+    if math.isnan(number):
+        return "-"
     return f"{number:,.0f}{unit}" if 1000 <= number < 1e7 else f"{number:.3g}{unit}"
 
 
 def _row(f: Finding) -> list[str]:
     def interval(sampled: Sampled, scale: float, unit: str) -> str:
         value, low, high = (scale * number for number in sampled)
-        return f"{_short(value, unit)} [{_short(low)}, {_short(high)}]"
+        return "-" if math.isnan(value) else f"{_short(value, unit)} [{_short(low)}, {_short(high)}]"
 
     def share(number: float) -> str:
         return _short(round(100 * number, 3), "%")
@@ -101,11 +106,12 @@ def _figure(findings: list[Finding], title: str) -> Figure:
         axes.set(xlabel=label)
     panels[0].set_xscale("symlog", linthresh=0.1)
     panels[0].set_xlim(left=-0.008)
-    panels[2].set_xscale("log" if any(f.sampled_variance.value for f in findings) else "linear")
+    panels[0].locator_params("x", numticks=6)
+    panels[2].set_xscale("log" if any(f.variance or f.sampled_variance.value > 0 for f in findings) else "linear")
     needed = [f.episodes_needed if f.episodes_needed < math.inf else 0 for f in findings]
     bars = last.barh(range(len(findings)), np.maximum(needed, 0.5), color=PALETTE[4], height=0.6)
     last.set(xlabel="Episodes for 10% error", xscale="log", xlim=(0.5, 10 * max(*needed, 1) ** 1.3))
-    last.bar_label(bars, [_short(n) if n else "never" for n in needed], padding=3)
+    last.bar_label(bars, [_row(f)[-1] for f in findings], padding=3)
     names = [f"{'∇r̄' if 'β' in f.name else '∇v̄'}: {f.name}, H = {f.horizon:,}" for f in findings]
     last.set_yticks(range(len(findings)), names)
     last.invert_yaxis()

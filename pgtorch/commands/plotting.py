@@ -53,11 +53,8 @@ def read_traces(roots: Sequence[Path], x: str, y: str, relative: bool) -> list[T
         if y in history and not np.isnan(values := history[y]).all():
             if relative and not abs(values[0]) > 0:
                 raise InputError(f"{y} starts at {values[0]:g} in {folder}, so --relative cannot divide by it.")
-            traces.append(
-                Trace(
-                    read_config(folder).flat(), history["update"], history[x], values / (values[0] if relative else 1)
-                )
-            )
+            values = values / abs(values[0]) if relative else values
+            traces.append(Trace(read_config(folder).flat(), history["update"], history[x], values))
     if not traces:
         check_key(y, columns or [y], "logged value")
         raise InputError(f"none of these runs has logged {y}." + " With no model, try --y estimate." * (y == "gap"))
@@ -66,9 +63,12 @@ def read_traces(roots: Sequence[Path], x: str, y: str, relative: bool) -> list[T
             f"{len(folders) - len(traces):,} of {len(folders):,} runs have not logged {y}, and are left out.",
             stacklevel=1,
         )
-    if not any(trace.x.any() for trace in traces) and x == "env_steps":
+    shown = [trace for trace in traces if trace.x.any() or x != "env_steps"]
+    if not shown:
         raise InputError("these runs sampled no environment steps. Plot them against --x update.")
-    return traces
+    if len(shown) < len(traces):
+        warnings.warn(f"{len(traces) - len(shown):,} of the runs sampled no steps, and are left out.", stacklevel=1)
+    return shown
 
 
 def curves_of(traces: list[Trace], over: Sequence[str]) -> list[Curve]:

@@ -16,15 +16,16 @@ from pgtorch.estimators.bias import logit_gradient
 from pgtorch.estimators.moments import reinforce_moments
 from pgtorch.estimators.reinforce import default_horizon, reinforce
 from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageReward, AverageValue, Metric
-from pgtorch.values import state_values
+from pgtorch.metrics import AverageReward, AverageValue, Metric, discount_of
+from pgtorch.values import fixed_weights, policy_rewards, policy_transitions, state_values
 
 BATCHES = 100
 _RESAMPLES = 1000
+_ROUNDING = 1e-11  # a gradient under this share of the terms that cancel in it has fewer than five good digits
 
 
 class Sampled(NamedTuple):
-    """A sampled figure and its 95% interval."""
+    """A sampled figure and its 95% interval, or NaN if the samples cannot be trusted."""
 
     value: float
     low: float
@@ -49,7 +50,7 @@ class Finding:
     def episodes_needed(self) -> float:
         """For a root-mean-square error of 10%: bias² + variance / episodes = 0.01."""
         variance = self.sampled_variance.value if self.variance is None else self.variance
-        return max(1, math.ceil(variance / (0.01 - self.bias**2))) if self.bias < 0.1 else math.inf
+        return float(np.ceil(variance / (0.01 - self.bias**2)).clip(min=1)) if self.bias < 0.1 else math.inf
 
 
 def variants(
@@ -74,11 +75,12 @@ def examine(
     episodes: int,
     generator: torch.Generator,
 ) -> Finding | None:
-    """None if the true gradient is 0, so that no relative error exists."""
+    """None if the true gradient is 0 to within rounding, so that no relative error exists."""
     horizon, each = options.get("horizon", default_horizon(metric)), math.ceil(episodes / BATCHES)
     mean = reinforce_moments(mdp, pi, metric, **options).mean.numpy().ravel()
     truth = logit_gradient(lambda pi: metric(mdp, pi), pi).ravel()
-    if (size := float(np.linalg.norm(truth))) <= 1e-100:
+    tries, terms = _tries_and_terms(mdp, pi, metric)
+    if (size := float(np.linalg.norm(truth))) <= max(_ROUNDING * terms, 1e-100):
         return None
     truth, mean, variance, endless_bias = truth / size, mean / size, None, None
     with suppress(InputError):
@@ -91,9 +93,22 @@ def examine(
     def estimate(batch: Tensor) -> Tensor:
         return reinforce(mdp, batch, metric, episodes=each, generator=generator, **options)
 
-    means = logit_gradient(estimate, pi.expand(BATCHES, -1, -1)).reshape(BATCHES, -1) / size
     exact = float(np.linalg.norm(mean - truth)), _angle(mean, truth), variance, endless_bias
+    if np.linalg.norm(truth[episodes * tries < 1]) > 0.1:  # no interval could allow for what it has never seen
+        return Finding(name, horizon, *exact, *[Sampled(math.nan, math.nan, math.nan)] * 3)
+    means = logit_gradient(estimate, pi.expand(BATCHES, -1, -1)).reshape(BATCHES, -1) / size
     return Finding(name, horizon, *exact, *_sampled(means, truth, each))
+
+
+def _tries_and_terms(mdp: TabularMDP, pi: Tensor, metric: Metric) -> tuple[Array, float]:
+    """Roughly, how often an episode tries each pair, and the norm of the gradient if no returns cancelled in it."""
+    gamma, horizon = discount_of(metric), default_horizon(metric)
+    moves = policy_transitions(mdp.continuing() if gamma is None else mdp, pi)
+    reach = torch.linalg.inv(torch.eye(len(pi)) - min(1 if gamma is None else gamma, 1 - 1 / horizon) * moves).abs()
+    start = torch.as_tensor(fixed_weights(mdp, getattr(metric, "weights", "initial")))[0]
+    tries, returns = (start @ reach)[:, None] * pi, reach @ policy_rewards(mdp, pi).abs()
+    terms = float((tries * (1 - pi) * returns[:, None]).norm())
+    return tries.numpy().ravel(), terms / horizon if gamma is None else terms
 
 
 def _angle(a: Array, unit: Array) -> float:

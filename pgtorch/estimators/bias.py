@@ -50,13 +50,18 @@ def one_policy(mdp: TabularMDP, pi: Tensor) -> Tensor:
     return batch[0] / batch[0].sum(-1, True)
 
 
+def through_softmax(pi: Tensor, by_pi: Tensor) -> Tensor:
+    """π (x − E_π x). Measuring x from the likeliest action keeps that action's entry accurate as π saturates."""
+    weighted = torch.where(pi > 0, pi * (by_pi - by_pi.gather(-1, pi.argmax(-1, True))), 0)
+    return weighted - pi * weighted.sum(-1, True)
+
+
 def logit_gradient(function: Callable[[Tensor], Tensor], pi: Tensor) -> Array:
     """The gradient of function(pi) with respect to the logits of a table that gives `pi`."""
     with torch.enable_grad():
         leaf = pi.detach().requires_grad_()
         (by_pi,) = torch.autograd.grad(differentiable(function(leaf)).sum(), leaf)
-    weighted = torch.where(pi > 0, pi * by_pi, 0)
-    return (weighted - pi * weighted.sum(-1, True)).numpy(force=True)
+    return through_softmax(pi, by_pi).numpy(force=True)
 
 
 def check_estimator(

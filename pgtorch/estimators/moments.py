@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pgtorch.compiled import Array
 from pgtorch.errors import InputError
-from pgtorch.estimators.bias import one_policy
+from pgtorch.estimators.bias import one_policy, through_softmax
 from pgtorch.estimators.reinforce import TRACE_DECAY, Scheme, log_or_zero, spread_over
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageValue, Metric, long_run_scale
@@ -74,7 +74,7 @@ def reinforce_moments(
     else:
         visits, worth = _cut(mdp, pi, scheme, start, metric.entropy, center)
     worth = worth - metric.entropy * visits[:, None] * torch.from_numpy(log_or_zero(pi.numpy()))
-    mean = pi * (worth - (pi * worth).sum(-1, True))
+    mean = through_softmax(pi, worth)
 
     def variance() -> float:
         if scheme.long_run or not endless or metric.entropy:
@@ -177,13 +177,14 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
 
     def scored(by_pair: Array) -> Array:
         """E[ψ · by_pair], dotted with the ψ of each outcome's action."""
-        vector = policy * (by_pair - (policy * by_pair).sum(-1, keepdims=True))
+        vector = through_softmax(pi, torch.from_numpy(by_pair)).numpy()
         dotted = vector - (policy * vector).sum(-1, keepdims=True)
         return np.asarray(dotted.ravel()[mdp.pair])
 
     square = inverse(gamma**2) @ (policy * expected(rho**2)).sum(-1)
     q, q_square = expected(rho), expected(rho**2 + gamma**2 * square[head])
-    norms = 1 - 2 * policy + (policy**2).sum(-1, keepdims=True)
+    others = 1 - np.eye(mdp.n_actions)
+    norms = (policy @ others) ** 2 + policy**2 @ others  # ‖ψ‖², with no 1 − π to cancel
     same_step = norms * (q_square - 2 * b[:, None] * q + b[:, None] ** 2)
 
     paying = np.zeros((n, n + 1))

@@ -13,7 +13,7 @@ from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageValue, Metric, discount_of
 from pgtorch.planning.advantages import Comparison, compare
 from pgtorch.planning.sweeps import Moves, improve, moves_of, prune
-from pgtorch.solver.chain import Chain, entropies
+from pgtorch.solver.chain import Chain, check_mdp, entropies
 from pgtorch.solver.graph import reach
 from pgtorch.values import fixed_weights
 
@@ -35,6 +35,7 @@ def optimum(mdp: TabularMDP, metric: Metric) -> Optimum:
     With γ = 1 it searches the policies whose total reward is defined from the weighted states, and raises if
     there is none or if that reward has no upper bound.
     """
+    check_mdp(mdp)
     gamma, moves, table = discount_of(metric), moves_of(mdp), mdp.table
     rewards = np.bincount(mdp.pair, table.probability * table.reward).reshape(mdp.n_states, -1)
     allowed, actions = np.ones(rewards.shape, bool), rewards.argmax(-1)

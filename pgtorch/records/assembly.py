@@ -127,9 +127,9 @@ def _update(settings: Settings, policy: nn.Module) -> Update:
 
 def _instance(setting: str, name: str, kind: Any, kwargs: dict[str, Any], positional: int, **keywords: Any) -> Any:
     """A class is made with `kwargs`, and a function gets them on each call. Either must fit the protocol."""
-    instance = _made(setting, name, kind, **kwargs) if isinstance(kind, type) else functools.partial(kind, **kwargs)
-    _made(setting, name, lambda: inspect.signature(instance).bind(*[None] * positional, **keywords))
-    return instance
+    function, rest = (_made(setting, name, kind, **kwargs), {}) if isinstance(kind, type) else (kind, kwargs)
+    _made(setting, name, lambda: inspect.signature(function).bind(*[None] * positional, **rest | keywords))
+    return function if isinstance(kind, type) else functools.partial(kind, **kwargs)
 
 
 def _made(setting: str, name: str, kind: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """Everything that one seed writes as it trains."""
 
+import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,9 @@ class RunWriter:
             if changed := [k for k, v in state["settings"].items() if k != "updates" and settings.stored().get(k) != v]:
                 raise InputError(f"{changed[0]} in {path / folder.CONFIG} is no longer what the run was trained with.")
             learner.load_state_dict(state)
+            for name, part in ((settings.gradient, learner.estimator), (settings.optimizer, learner.update)):
+                if self.update and ":" in name and not isinstance(part, partial) and not hasattr(part, "state_dict"):
+                    warnings.warn(f"{name} has no state_dict, so any state of its own starts afresh.", stacklevel=1)
         if self.update > settings.updates:
             raise InputError(f"{path} has already made {self.update:,} updates, more than {settings.updates:,}.")
         self.metrics = folder.MetricsFile(path, self.update)

@@ -31,7 +31,13 @@ class Sized(Protocol):
     n_actions: int
 
 
+def check_mdp(mdp: object) -> None:
+    if not hasattr(mdp, "n_states"):
+        raise InputError(f"mdp must be a TabularMDP, not {type(mdp).__name__}. `make_mdp` gives a world's.")
+
+
 def check_shape(mdp: Sized, pi: Tensor) -> None:
+    check_mdp(mdp)
     if not isinstance(pi, Tensor) or not pi.is_floating_point():
         found = pi.dtype if isinstance(pi, Tensor) else type(pi).__name__
         raise InputError(f"pi must be a floating-point tensor, not {found}. For a policy module, pass `policy()`.")

@@ -176,3 +176,30 @@ class TestThroughEnvStep:
             pg.EnvReinforce(lambda: gymnasium.make("FrozenLake-v1"))(
                 None, uniform(lake), pg.AverageValue(0.9, "uniform")
             )
+
+
+def test_the_natural_step_follows_a_subclasss_own_forward(grid):
+    class Tempered(pg.SoftmaxPolicy):
+        def forward(self):
+            return (self.logits / 5).softmax(-1)
+
+    # The natural gradient moves π alike however it is parametrised.
+    parts = {"update": pg.NaturalGradient(0.01, damping=0, iterations=200)}
+    policies = [trained(grid, pg.AverageValue(0.9), 1, policy, **parts) for policy in (None, Tempered(25, 5))]
+    close(*(policy() for policy in policies), 1e-8)
+
+
+def test_parts_that_would_train_nothing_are_named(grid):
+    metric, stale = pg.AverageValue(0.9), torch.optim.Adam(pg.SoftmaxPolicy(25, 5).parameters())
+    for parts, message in [
+        ({"update": stale}, "none of this policy's parameters"),
+        ({"update": torch.optim.Adam}, "update is the class Adam"),
+        ({"estimator": pg.Reinforce}, "estimator is the class Reinforce"),
+    ]:
+        with pytest.raises(pg.InputError, match=message):
+            trained(grid, metric, 1, **parts)
+    with pytest.warns(UserWarning, match="in place"):
+        trained(grid, metric, 1, update=lambda policy, record: policy.logits + record.gradient)
+    for call in (lambda: pg.optimum("FrozenLake-v1", metric), lambda: metric("FrozenLake-v1", uniform(grid))):
+        with pytest.raises(pg.InputError, match="make_mdp"):
+            call()

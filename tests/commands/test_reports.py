@@ -1,5 +1,6 @@
 """`evaluate` and `audit`."""
 
+import math
 import re
 from pathlib import Path
 
@@ -65,3 +66,20 @@ def test_audit_of_a_world_and_of_a_run(capsys):
     assert Path("audit.png").exists() and Path("run.pdf").exists()
     assert run("audit", "run", "--env", "Taxi-v4") == 2
     assert run("audit", "--env-kwargs", "layout=maze", "size=51") == 2 and "1,000 states" in capsys.readouterr().err
+
+
+def test_a_saturated_policy_gets_true_figures_or_none():
+    def findings(rewards, logits):
+        mdp = pg.TabularMDP.from_arrays(torch.ones(1, 3, 1), [rewards])
+        pi = torch.tensor([logits], dtype=torch.float64).softmax(-1)
+        return examine("plain", mdp, pi, pg.AverageValue(0.9), {}, 1000, torch.Generator().manual_seed(0))
+
+    found = findings([1, 0.3, 0], [0, -50, -50])
+    assert found.bias < 1e-7 and math.isnan(found.sampled_bias.low) and found.episodes_needed > 1e20
+    assert findings([1, 1, 0], [0, 0.1, -50]) is None  # rounding between the tied actions outweighs the gradient
+
+
+def test_audit_of_a_converged_run_blames_no_unbiased_estimator(capsys):
+    assert run("train", "--env-kwargs", "layout=S.G", "--updates", 500, "--out", "run") == 0
+    assert run("audit", "run", "--episodes", 200) == 0
+    assert re.search(r"plain +175 +0% +- ", text := capsys.readouterr().out) and "left out" in text

@@ -156,6 +156,13 @@ class TestPlot:
         close(adam.mean, worlds.mean(0))
         close(adam.spread, 12.7062 * np.abs(worlds[0] - worlds[1]) / 2, rtol=1e-5)  # t(0.975) for one degree
 
+    def test_relative_curves_keep_their_direction_and_exact_runs_have_no_steps(self):
+        for gradient in ("exact", "reinforce"):
+            assert run("train", "--gradient", gradient, "--updates", 5, "--out", f"both/{gradient}") == 0
+        with pytest.warns(UserWarning, match="1 of the runs sampled no steps"):
+            (trace,) = read_traces([Path("both")], "env_steps", "objective", relative=True)
+        assert trace.y[0] == -1 < trace.y[-1]
+
     def test_formats_and_errors(self, capsys):
         assert run("plot", "runs", "--log-x", "--log-y", "--out", "a.png", "a.pdf", "a.svg") == 0
         assert [Path(f"a.{kind}").read_bytes()[1:4] for kind in ("png", "pdf", "svg")] == [b"PNG", b"PDF", b"?xm"]

@@ -85,6 +85,10 @@ def test_help_and_importing_load_no_heavy_package():
         ("--env Nowhere-v0", "Nowhere"),
         ("--env-kwargs layout=.../..", "2 cells"),
         ("--env-kwargs slip", "KEY=VALUE"),
+        ("--env-kwargs slip=0.1 --env-kwargs layout=cliff", "--env-kwargs is given 2 times"),
+        ("--env FrozenLake-v1 --env-kwargs is_slippery=no", "must be true or false"),
+        ("--env Blackjack-v1 --gradient reinforce", "needs Discrete observations, not Tuple"),
+        ("--gradient pgtorch:reinforce --gradient-kwargs horizn=5", "unexpected keyword argument 'horizn'"),
         ("--env Taxi-v4 --env-kwargs fickle_passenger=True", "--gradient reinforce"),
         ("--optimizer adamw", "module:name"),
         ("--optimizer-kwargs momentum=0.9", "momentum"),
@@ -214,3 +218,19 @@ def test_own_methods_log_and_resume_and_opening_their_run_imports_nothing(monkey
     monkeypatch.setattr("importlib.import_module", None)
     assert torch.equal(pg.load_run("run").policy.logits, whole.policy.logits)
     assert whole.history["gap"][-1] < 0.7 * whole.history["gap"][0] and whole.history["gradient_cosine"].mean() > 0.2
+
+
+def test_a_new_method_is_told_what_it_inherits_from_a_config(capsys):
+    train("--updates 1 --record minimal")
+    assert run("train", "--config", "run/config.toml", "--seed", 1, "--out", "same") == 0
+    assert "still come from" not in capsys.readouterr().err
+    assert run("train", "--config", "run/config.toml", "--optimizer", "sgd", "--out", "other") == 0
+    assert "lr=0.1 still come from" in capsys.readouterr().err
+
+
+def test_resuming_an_object_with_no_state_dict_warns(capsys):
+    Path("forgetful.py").write_text("class Step:\n    def __call__(self, policy, record): policy.logits += 1")
+    assert run("train", "--optimizer", "forgetful:Step", "--updates", 1, "--out", "run") == 0
+    assert "state_dict" not in capsys.readouterr().err
+    assert run("train", "--resume", "run", "--updates", 2) == 0
+    assert "forgetful:Step has no state_dict" in capsys.readouterr().err

@@ -139,3 +139,12 @@ def test_exploring_stops_at_its_limit(monkeypatch):
     monkeypatch.setattr("pgtorch.envs.explore.MAX_STATES", 100)
     with pytest.raises(pg.InputError, match="more than the 100 states"):
         pg.make_mdp("MiniGrid-DoorKey-5x5-v0")
+
+
+def test_the_old_gym_interface_is_named():
+    class Old(Walk):
+        def step(self, action):
+            return super().step(action)[:4]
+
+    with pytest.raises(pg.InputError, match="old Gym interface"):
+        pg.make_mdp(Old())

@@ -120,3 +120,14 @@ def test_what_has_no_answer_is_refused(grid):
     large = pg.make_mdp("pgtorch/Chain-v0", {"length": 1001})
     with pytest.raises(pg.InputError, match="up to 1,000 states"):
         pg.reinforce_moments(large, uniform(large), pg.AverageReward())
+
+
+@pytest.mark.parametrize("rare", [0.25, 1e-9, 1e-20])
+def test_moments_keep_their_digits_as_a_bandit_saturates(rare):
+    """ĝ is 3 · rare · (1, −1) for the usual arm, and (1 − rare) · (−1, 1) for the rare one."""
+    mdp = pg.TabularMDP.from_outcomes([0, 0], [0, 1], [1, 1], [0, 0], [3, 1], [True, True], [1])
+    pi, slope = torch.tensor([[1 - rare, rare]], dtype=torch.float64), 2 * rare * (1 - rare)
+    for horizon in (5, math.inf):
+        moments = pg.reinforce_moments(mdp, pi, pg.AverageValue(0.9), horizon=horizon)
+        close(moments.mean / slope, [[1, -1]])
+    close(moments.total_variance / (2 * rare * (1 - rare) * (1 + 2 * rare) ** 2), 1)
