@@ -110,7 +110,7 @@ def _figure(findings: list[Finding], title: str) -> Figure:
     panels[2].set_xscale("log" if any(f.variance or f.sampled_variance.value > 0 for f in findings) else "linear")
     needed = [f.episodes_needed if f.episodes_needed < math.inf else 0 for f in findings]
     bars = last.barh(range(len(findings)), np.maximum(needed, 0.5), color=PALETTE[4], height=0.6)
-    last.set(xlabel="Episodes for 10% error", xscale="log", xlim=(0.5, 10 * max(*needed, 1) ** 1.3))
+    last.set(xlabel="Episodes for 10% error", xscale="log", xlim=(0.5, 10 * max(*needed, 1) ** 1.45))
     last.bar_label(bars, [_row(f)[-1] for f in findings], padding=3)
     names = [f"{'∇r̄' if 'β' in f.name else '∇v̄'}: {f.name}, H = {f.horizon:,}" for f in findings]
     last.set_yticks(range(len(findings)), names)

@@ -107,8 +107,10 @@ def _tries_and_terms(mdp: TabularMDP, pi: Tensor, metric: Metric) -> tuple[Array
     reach = torch.linalg.inv(torch.eye(len(pi)) - min(1 if gamma is None else gamma, 1 - 1 / horizon) * moves).abs()
     start = torch.as_tensor(fixed_weights(mdp, getattr(metric, "weights", "initial")))[0]
     tries, returns = (start @ reach)[:, None] * pi, reach @ policy_rewards(mdp, pi).abs()
-    terms = float((tries * (1 - pi) * returns[:, None]).norm())
-    return tries.numpy().ravel(), terms / horizon if gamma is None else terms
+    terms = float((tries * (1 - pi) * returns[:, None]).norm()) / (horizon if gamma is None else 1)
+    # With next to no discount, the solver's error is bounded only beside the rewards, however small the terms are.
+    floor = float(np.abs(mdp.table.reward).max()) if gamma is None or gamma > 0.999 else 0.0
+    return tries.numpy().ravel(), max(terms, floor)
 
 
 def _angle(a: Array, unit: Array) -> float:

@@ -69,14 +69,15 @@ def test_audit_of_a_world_and_of_a_run(capsys):
 
 
 def test_a_saturated_policy_gets_true_figures_or_none():
-    def findings(rewards, logits):
+    def findings(rewards, logits, metric):
         mdp = pg.TabularMDP.from_arrays(torch.ones(1, 3, 1), [rewards])
         pi = torch.tensor([logits], dtype=torch.float64).softmax(-1)
-        return examine("plain", mdp, pi, pg.AverageValue(0.9), {}, 1000, torch.Generator().manual_seed(0))
+        return examine("plain", mdp, pi, metric, {}, 1000, torch.Generator().manual_seed(0))
 
-    found = findings([1, 0.3, 0], [0, -50, -50])
+    found = findings([1, 0.3, 0], [0, -50, -50], pg.AverageValue(0.9))
     assert found.bias < 1e-7 and math.isnan(found.sampled_bias.low) and found.episodes_needed > 1e20
-    assert findings([1, 1, 0], [0, 0.1, -50]) is None  # rounding between the tied actions outweighs the gradient
+    assert findings([1, 1, 0], [0, 0.1, -50], pg.AverageValue(0.9)) is None  # lost in the rounding of a tie
+    assert findings([1, 0.3, 0], [0, -50, -50], pg.AverageReward()) is None  # under the solver's absolute error
 
 
 def test_audit_of_a_converged_run_blames_no_unbiased_estimator(capsys):
