@@ -1,7 +1,7 @@
 """The training loop, and the two protocols that plug into it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -75,7 +75,7 @@ def trainable(policy: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in policy.parameters() if parameter.requires_grad]
 
 
-def joined(parts: list[Tensor]) -> Tensor:
+def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0].clone() if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
 
 
@@ -106,9 +106,9 @@ def apply(update: Update, policy: nn.Module, record: Record) -> None:
     """Take one step uphill, whether or not an optimiser was made with `maximize=True`."""
     if not isinstance(update, torch.optim.Optimizer):
         with torch.no_grad():
-            before = joined([*trainable(policy)]) if record.update == 0 else None
+            before = joined(trainable(policy)) if record.update == 0 else None
             result = update(policy, record)
-            if before is not None and isinstance(result, Tensor) and before.equal(joined([*trainable(policy)])):
+            if before is not None and isinstance(result, Tensor) and before.equal(joined(trainable(policy))):
                 warnings.warn("the update changed nothing. It must work in place: its result is ignored.", stacklevel=1)
         return
     if isinstance(update, torch.optim.LBFGS | torch.optim.SparseAdam):

@@ -177,7 +177,8 @@ def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered 
 
 
 def _check_interface(env: Env) -> None:
-    first, _ = env.reset(), discrete(env.action_space, "actions")
+    first = env.reset()
+    discrete(env.action_space, "actions")  # refuse other actions before one is tried
     if not (isinstance(first, tuple) and isinstance(first[-1], dict)) or len(env.step(env.action_space.sample())) != 5:
         raise InputError(
             "it follows the old Gym interface. `reset` must return (observation, info), and `step` "

@@ -75,6 +75,10 @@ def _short(number: float, unit: str = "") -> str:
     return f"{number:,.0f}{unit}" if 1000 <= number < 1e7 else f"{number:.3g}{unit}"
 
 
+def _episodes(f: Finding) -> str:
+    return "never" if f.episodes_needed == math.inf else _short(f.episodes_needed)
+
+
 def _row(f: Finding) -> list[str]:
     def interval(sampled: Sampled, scale: float, unit: str) -> str:
         value, low, high = (scale * number for number in sampled)
@@ -88,7 +92,7 @@ def _row(f: Finding) -> list[str]:
         "diverges" if f.endless_bias is None else share(f.endless_bias),
         *(_short(round(f.angle, 2), "°"), interval(f.sampled_angle, 1, "°")),
         *("-" if f.variance is None else _short(f.variance), interval(f.sampled_variance, 1, "")),
-        "never" if f.episodes_needed == math.inf else _short(f.episodes_needed),
+        _episodes(f),
     ]
 
 
@@ -111,7 +115,7 @@ def _figure(findings: list[Finding], title: str) -> Figure:
     needed = [f.episodes_needed if f.episodes_needed < math.inf else 0 for f in findings]
     bars = last.barh(range(len(findings)), np.maximum(needed, 0.5), color=PALETTE[4], height=0.6)
     last.set(xlabel="Episodes for 10% error", xscale="log", xlim=(0.5, 10 * max(*needed, 1) ** 1.45))
-    last.bar_label(bars, [_row(f)[-1] for f in findings], padding=3)
+    last.bar_label(bars, [_episodes(f) for f in findings], padding=3)
     names = [f"{'∇r̄' if 'β' in f.name else '∇v̄'}: {f.name}, H = {f.horizon:,}" for f in findings]
     last.set_yticks(range(len(findings)), names)
     last.invert_yaxis()

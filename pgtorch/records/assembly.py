@@ -127,9 +127,12 @@ def _update(settings: Settings, policy: nn.Module) -> Update:
 
 def _instance(setting: str, name: str, kind: Any, kwargs: dict[str, Any], positional: int, **keywords: Any) -> Any:
     """A class is made with `kwargs`, and a function gets them on each call. Either must fit the protocol."""
-    function, rest = (_made(setting, name, kind, **kwargs), {}) if isinstance(kind, type) else (kind, kwargs)
-    _made(setting, name, lambda: inspect.signature(function).bind(*[None] * positional, **rest | keywords))
-    return function if isinstance(kind, type) else functools.partial(kind, **kwargs)
+    if isinstance(kind, type):
+        instance = function = _made(setting, name, kind, **kwargs)
+    else:  # bind the function itself: a partial's signature would not name the keyword at fault
+        instance, function, keywords = functools.partial(kind, **kwargs), kind, kwargs | keywords
+    _made(setting, name, lambda: inspect.signature(function).bind(*[None] * positional, **keywords))
+    return instance
 
 
 def _made(setting: str, name: str, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
