@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.reinforce import TRACE_DECAY, Scheme, Tally, surrogate, tally, warn_of_cuts
 from pgtorch.estimators.sampling import Generators

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
+from pgtorch._runtime.compiled import Array
 from pgtorch.agents.sampled import Reinforce
-from pgtorch.compiled import Array
 from pgtorch.envs.minigrid import NumberedMinigrid
 from pgtorch.envs.toy_text import Env, discrete
 from pgtorch.errors import InputError

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.envs.grid import neighbours
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP

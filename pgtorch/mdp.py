@@ -14,9 +14,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.autograd import differentiated, gathered
+from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
-from pgtorch.host import differentiated, gathered
 
 Result = TypeVar("Result")
 

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pgtorch._runtime.autograd import transformed
 from pgtorch.errors import InputError, check_number
-from pgtorch.host import transformed
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.chain import Chain, check_shape, checked
 from pgtorch.solver.fused import fused, reaches_several_classes

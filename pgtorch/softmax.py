@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array, at, lean_kernel, spread
-from pgtorch.host import batched, direct, transformed
+from pgtorch._runtime.autograd import batched, direct, transformed
+from pgtorch._runtime.compiled import Array, at, lean_kernel
+from pgtorch._runtime.threads import spread
 
 _THREADS_FROM = 50_000  # entries
 

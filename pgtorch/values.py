@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.autograd import gathered
+from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.host import gathered
 from pgtorch.mdp import TabularMDP, as_numbers, check_distribution
 from pgtorch.solver.chain import Chain, add_up, checked
 

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from pgtorch._runtime.compiled import Array
 from pgtorch.agents.stepped import choose, lift_time_limit
 from pgtorch.cli import say, table
 from pgtorch.commands.intervals import half_width
-from pgtorch.compiled import Array
 from pgtorch.disk import replacing
 from pgtorch.envs.sources import World
 from pgtorch.envs.toy_text import Env, discrete

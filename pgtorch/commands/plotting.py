@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from pgtorch._runtime.compiled import Array
 from pgtorch.cli import printable, say
 from pgtorch.commands.intervals import half_width
-from pgtorch.compiled import Array
 from pgtorch.errors import InputError
 from pgtorch.records.figures import PALETTE, check_figure_name, save_figure
 from pgtorch.records.folder import CONFIG, read_config, read_metrics

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
 from pgtorch.estimators.bias import logit_gradient
 from pgtorch.estimators.moments import reinforce_moments

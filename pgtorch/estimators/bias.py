@@ -10,7 +10,7 @@ import torch
 from scipy.special import stdtr
 from torch import Tensor
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import Metric

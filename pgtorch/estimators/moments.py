@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
 from pgtorch.estimators.bias import one_policy, through_softmax
 from pgtorch.estimators.reinforce import TRACE_DECAY, Scheme, log_or_zero, spread_over

@@ -15,7 +15,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pgtorch.compiled import Array, spread
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.threads import spread
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.estimators.sampling import MAX_HORIZON, STEP_WORK, Generators, lane_space, prepare_walks
 from pgtorch.estimators.walks import Credit, tally_episodes

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array, spread
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.threads import spread
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.walks import LANES, Walk, fill_urns, record_episodes
 from pgtorch.mdp import TabularMDP

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from pgtorch.compiled import Array, Pointer, at, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, at, inner_kernel, lean_kernel
 
 #: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
 LANES = 8

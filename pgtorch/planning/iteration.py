@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.autograd import gathered
+from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, RunError
-from pgtorch.host import gathered
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageValue, Metric, discount_of
 from pgtorch.planning.advantages import Comparison, compare

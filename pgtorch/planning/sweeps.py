@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch.compiled import Array, kernel
+from pgtorch._runtime.compiled import Array, kernel
 from pgtorch.mdp import TabularMDP
 
 

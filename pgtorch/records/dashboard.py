@@ -12,7 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.disk import append
 from pgtorch.records.settings import Settings
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pgtorch._runtime.compiled import Array
 from pgtorch.agents.loop import Record, joined, trainable
 from pgtorch.agents.team import Team
-from pgtorch.compiled import Array
 from pgtorch.errors import InputError
 from pgtorch.estimators.reinforce import log_or_zero
 from pgtorch.mdp import TabularMDP

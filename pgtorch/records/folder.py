@@ -16,7 +16,7 @@ import numpy as np
 import tomli_w
 from filelock import FileLock, Timeout
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.disk import append, read_text, replacing
 from pgtorch.envs.files import read_arrays, save_mdp
 from pgtorch.envs.sources import World

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.envs.tabular import COLOURS, paint
 from pgtorch.errors import InputError, check_number
 from pgtorch.estimators.bias import one_policy

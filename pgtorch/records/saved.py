@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.envs.sources import World, is_file, open_world
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP

@@ -13,7 +13,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import spilu
 
-from pgtorch.compiled import Array, kernel
+from pgtorch._runtime.compiled import Array, kernel
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.graph import adjacency, graph_of

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic, overload
 
-from pgtorch.compiled import Array, Pointer, at, inner_kernel
+from pgtorch._runtime.compiled import Array, Pointer, at, inner_kernel
 
 _BITS = 512
 _STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.autograd import gathered, on_host, transformed
+from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
-from pgtorch.host import gathered, on_host, transformed
 from pgtorch.mdp import TOLERANCE, TabularMDP
 from pgtorch.solver import LONGEST_TIME
 from pgtorch.solver.analysis import analyse

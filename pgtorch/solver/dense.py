@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from pgtorch._runtime.autograd import gathered
 from pgtorch.errors import InputError
-from pgtorch.host import gathered
 from pgtorch.solver.graph import Graph
 from pgtorch.solver.scaled import Scaled
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pgtorch.compiled import Array, Pointer, at, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, at, inner_kernel, lean_kernel
 from pgtorch.solver.analysis import Tree
 from pgtorch.solver.arithmetic import add, div, dot, mul, multiply_add, sub, total, zero
 

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array, Pointer, at, inner_kernel, lean_kernel, spread
-from pgtorch.host import direct, scaled_by
+from pgtorch._runtime.autograd import direct, scaled_by
+from pgtorch._runtime.compiled import Array, Pointer, at, inner_kernel, lean_kernel
+from pgtorch._runtime.threads import spread
 from pgtorch.mdp import TOLERANCE, Table, TabularMDP
 from pgtorch.solver import LONGEST_TIME
 from pgtorch.solver.analysis import Tree, analyse

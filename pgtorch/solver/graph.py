@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 from pgtorch.mdp import TabularMDP
 
 

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.compiled import Array, lean_kernel, spread
-from pgtorch.host import batched, one_by_one
+from pgtorch._runtime.autograd import batched, one_by_one
+from pgtorch._runtime.compiled import Array, lean_kernel
+from pgtorch._runtime.threads import spread
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.analysis import Tree, analyse
 from pgtorch.solver.arithmetic import add, binary_exponent, pack, unpack

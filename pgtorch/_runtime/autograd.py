@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pgtorch.compiled import Array
+from pgtorch._runtime.compiled import Array
 
 
 def _has_tangent(tensor: Tensor) -> bool:
