@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import batched, direct, transformed
-from pgtorch._runtime.compiled import Array, at, lean_kernel
+from pgtorch._runtime.compiled import Array, lean_kernel
+from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 
 _THREADS_FROM = 50_000  # entries

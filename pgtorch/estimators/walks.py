@@ -1,14 +1,11 @@
 """The compiled sampler. Each episode has a random stream of its own, so threads cannot change a result."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from pgtorch._runtime.compiled import Array, Pointer, at, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
+from pgtorch._runtime.intrinsics import at, wide_product
 
 #: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
 LANES = 8
@@ -93,26 +90,11 @@ def _mix(z: np.uint64) -> np.uint64:
     return z ^ (z >> np.uint64(31))
 
 
-def _wide_product(_: Any, a: Any, b: Any) -> Any:
-    """The high and the low 64 bits of an unsigned product."""
-    halves = types.UniTuple(types.uint64, 2)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        product = builder.mul(*(builder.zext(argument, ir.IntType(128)) for argument in arguments))
-        parts = builder.lshr(product, product.type(64)), product
-        return context.make_tuple(builder, halves, [builder.trunc(part, ir.IntType(64)) for part in parts])
-
-    return halves(types.uint64, types.uint64), generate
-
-
-_product: Callable[[Any, Any], tuple[np.uint64, np.uint64]] = intrinsic(_wide_product)
-
-
 @inner_kernel
 def _draw(streams: Pointer, lane: int) -> np.uint64:
     """64 random bits, by wyrand: a counter, multiplied by a variant of itself and folded."""
     streams[lane] = position = np.uint64(streams[lane]) + np.uint64(0xA0761D6478BD642F)
-    high, low = _product(position, position ^ np.uint64(0xE7037ED1A0B428DB))
+    high, low = wide_product(position, position ^ np.uint64(0xE7037ED1A0B428DB))
     return high ^ low
 
 
@@ -120,7 +102,7 @@ def _draw(streams: Pointer, lane: int) -> np.uint64:
 def pick(urns: Urns, k: int, draw: np.uint64) -> int:
     """The entry of urn k for 64 random bits. It has no branch, as none could be predicted."""
     first = at(urns.first, k)
-    whole, fraction = _product(draw, first[1] - first[0])
+    whole, fraction = wide_product(draw, first[1] - first[0])
     slot = first[0] + np.int64(whole)
     entry: int = at(urns.entries, 2 * slot)[int(fraction >= at(urns.keep, slot)[0])]
     return entry

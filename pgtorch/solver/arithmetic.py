@@ -7,14 +7,12 @@ compiles each kernel for whichever kind its arrays hold.
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
 import numpy as np
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import get_cython_function_address, intrinsic, overload
+from numba.extending import overload
 
-from pgtorch._runtime.compiled import Array, Pointer, at, inner_kernel
+from pgtorch._runtime.compiled import Array, Pointer, inner_kernel
+from pgtorch._runtime.intrinsics import at, gemm, zero
 
 _BITS = 512
 _STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)
@@ -81,14 +79,6 @@ mul = _operation(lambda a, b: a * b, lambda a, b: _normal(a.real * b.real, a.ima
 div = _operation(lambda a, b: a / b, lambda a, b: _normal(a.real / b.real, a.imag - b.imag))
 
 
-def _zero(_: Any, pointer: Any) -> Any:
-    """zero(pointer) is 0, of the kind that it points to."""
-    return pointer.dtype(pointer), lambda context, *_: context.get_constant_null(pointer.dtype)
-
-
-zero: Callable[[Pointer], Any] = intrinsic(_zero)
-
-
 @inner_kernel
 def total(row: Pointer, n: int) -> Any:
     result = zero(row)
@@ -105,47 +95,13 @@ def dot(a: Pointer, b: Pointer, n: int) -> Any:
     return result
 
 
-# Found by name when a kernel is loaded, so that cached kernels hold no address.
-llvmlite.binding.add_symbol("pgtorch_dgemm", get_cython_function_address("scipy.linalg.cython_blas", "dgemm"))
-
-
-def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: Any) -> Any:
-    """Have BLAS do `multiply_add`, and say whether it could: it knows nothing of wide numbers."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if c.dtype != types.float64:
-            return cgutils.false_bit
-
-        def reference(value: Any) -> Any:
-            return cgutils.alloca_once_value(builder, value)
-
-        def integers(values: Any) -> list[Any]:
-            return [reference(builder.trunc(v, cgutils.int32_t)) for v in cgutils.unpack_tuple(builder, values)]
-
-        (rows, columns, inner), (lda, ldb, ldc) = integers(arguments[1]), integers(arguments[5])
-        no, yes, one = (cgutils.int8_t(ord("N")), cgutils.int8_t(ord("T")), context.get_constant(types.float64, 1))
-        # BLAS is column-major, so it is asked for Cᵀ += Bᵀ Aᵀ.
-        modes = [reference(no), reference(builder.select(arguments[0], yes, no))]
-        left, right, result = arguments[2:5]
-        call = [*modes, columns, rows, inner, reference(one), right, ldb, left, lda, reference(one), result, ldc]
-        prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in call])
-        builder.call(cgutils.get_or_insert_function(builder.module, prototype, "pgtorch_dgemm"), call)
-        return cgutils.true_bit
-
-    triple = types.UniTuple(types.int64, 3)
-    return types.boolean(types.boolean, triple, a, b, c, triple), generate
-
-
-_blas: Callable[..., bool] = intrinsic(_gemm)
-
-
 @inner_kernel
 def multiply_add(
     c: Pointer, a: Pointer, b: Pointer, shape: tuple[int, int, int], strides: tuple[int, int], transposed: bool
 ) -> None:
     """C += A B, or Aᵀ B. `shape` is (rows, columns, inner); `strides` are those of C, and of both A and B."""
     (rows, columns, inner), (ldc, ld) = shape, strides
-    if rows * columns * inner >= _BLAS_FROM and _blas(transposed, shape, a, b, c, (ld, ld, ldc)):
+    if rows * columns * inner >= _BLAS_FROM and gemm(transposed, shape, a, b, c, (ld, ld, ldc)):
         return
     for k in range(inner):
         for i in range(rows):

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, Pointer, at, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
+from pgtorch._runtime.intrinsics import at, zero
 from pgtorch.solver.analysis import Tree
-from pgtorch.solver.arithmetic import add, div, dot, mul, multiply_add, sub, total, zero
+from pgtorch.solver.arithmetic import add, div, dot, mul, multiply_add, sub, total
 
 _BLOCK = 16  # rows of differences that share one matrix product
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import direct, scaled_by
-from pgtorch._runtime.compiled import Array, Pointer, at, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
+from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 from pgtorch.mdp import TOLERANCE, Table, TabularMDP
 from pgtorch.solver import LONGEST_TIME
