@@ -1,14 +1,74 @@
-"""How work is spread over threads."""
+"""Threads that change no result, and that Ctrl-C need not wait for.
+
+BLAS and PyTorch cut a sum into as many parts as they have threads, which changes its rounding. So pgtorch cuts
+its own work, at places that depend on the job alone, and keeps their pools out of it.
+"""
 
 import functools
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
 
 import torch
 
-# Waking a thread takes about 50 µs. Work is counted in units of roughly a nanosecond.
+#: task(first, stop) does a range of items. A generator may be abandoned wherever it yields.
+Task: TypeAlias = Callable[[int, int], Iterator[None] | None]
+
+# Work is counted in units of roughly a nanosecond. Waking a thread takes about 50 µs.
 _WORK_PER_THREAD = 100_000
+#: Work that would keep Ctrl-C waiting.
+LONG_WORK = 200_000_000
+
+_kernel_threads: ContextVar[int | None] = ContextVar("kernel_threads", default=None)
+
+
+def thread_count() -> int:
+    return _kernel_threads.get() or torch.get_num_threads()
+
+
+@contextmanager
+def serial_torch() -> Iterator[None]:
+    """Give PyTorch's threads to the kernels, so that a run's bits do not depend on their number."""
+    before, token = torch.get_num_threads(), _kernel_threads.set(thread_count())
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        _kernel_threads.reset(token)
+
+
+class _SerialBlas:
+    """A context in which BLAS has one thread. That setting is the whole process's, so the last to leave restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        import scipy.linalg  # noqa: F401  (loads the library that is looked for)
+        from threadpoolctl import ThreadpoolController
+
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+serial_blas = _SerialBlas()
 
 
 @functools.cache
@@ -17,17 +77,49 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pgtorch")
 
 
-def spread(task: Callable[[int, int], None], count: int, work: float) -> None:
+def _in_background(function: Callable[..., None], *arguments: Any) -> Future[None]:
+    """Call it on a thread that does not keep the process alive."""
+    future: Future[None] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def spread(task: Task, count: int, work: float) -> None:
     """Call task(first, stop) on ranges that cover range(count), each item of which costs `work`.
 
-    It uses at most `torch.get_num_threads()` threads, and only the caller's for small jobs. Idle threads
-    sleep rather than spin, so a busy neighbour costs no more than its share of the cores.
+    It uses at most `thread_count()` threads, and only the caller's for small jobs. Idle threads sleep rather
+    than spin, so a busy neighbour costs no more than its share of the cores.
     """
-    if count < 2 or count * work < 2 * _WORK_PER_THREAD:
-        return task(0, count)
-    threads = min(count, torch.get_num_threads(), int(count * work // _WORK_PER_THREAD))
-    cuts = [count * thread // threads for thread in range(threads + 1)]
-    others = [_pool(os.getpid()).submit(task, *cuts[i : i + 2]) for i in range(1, threads)]
-    task(0, cuts[1])
-    for other in others:
-        other.result()
+    if count * work < 2 * _WORK_PER_THREAD:
+        for _ in task(0, count) or ():
+            pass
+        return
+    threads = min(count, thread_count(), int(count * work // _WORK_PER_THREAD))
+    ranges = [(count * thread // threads, count * (thread + 1) // threads) for thread in range(threads)]
+    abandoned = threading.Event()
+
+    def run(first: int, stop: int) -> None:
+        for _ in task(first, stop) or ():
+            if abandoned.is_set():
+                return
+
+    with serial_blas:
+        try:
+            if count * work > LONG_WORK:  # a thread that is inside a kernel cannot take a signal
+                others = [_in_background(run, *span) for span in ranges]
+                while wait(others, 0.1).not_done:
+                    pass
+            else:
+                others = [_pool(os.getpid()).submit(run, *span) for span in ranges[1:]]
+                run(*ranges[0])
+            for other in others:
+                other.result()
+        finally:
+            abandoned.set()

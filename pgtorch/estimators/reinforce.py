@@ -8,6 +8,7 @@ With ψ_t = ∇log π(A_t|S_t), one trajectory of H steps gives
 
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.threads import spread
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.estimators.sampling import MAX_HORIZON, STEP_WORK, Generators, lane_space, prepare_walks
+from pgtorch.estimators.sampling import MAX_HORIZON, STEP_WORK, Generators, episodes_at_once, lane_space, prepare_walks
 from pgtorch.estimators.walks import Credit, tally_episodes
 from pgtorch.mdp import TabularMDP, as_numbers
 from pgtorch.metrics import AverageValue, Metric, discount_of, long_run_scale
@@ -108,12 +109,17 @@ def tally(
     sums, totals = np.zeros((len(batch), chunks, pairs, 2)), np.zeros((len(batch), chunks, 3))
     rule = scheme.rule()
 
-    def task(first: int, stop: int) -> None:
+    stride = episodes_at_once(scheme.horizon)
+
+    def task(first: int, stop: int) -> Iterator[None]:
         space = lane_space(scheme.horizon)
         for member, chunk in (divmod(item, chunks) for item in range(first, stop)):
             credit = Credit(mdp.pair, rewards[member], *rule, centers[member])
-            span = episodes * chunk // chunks, episodes * (chunk + 1) // chunks
-            totals[member, chunk] = tally_episodes(walks[member], credit, *span, *space, sums[member, chunk])
+            end = episodes * (chunk + 1) // chunks
+            for episode in range(episodes * chunk // chunks, end, stride):
+                span = episode, min(episode + stride, end)
+                totals[member, chunk] += tally_episodes(walks[member], credit, *span, *space, sums[member, chunk])
+                yield
 
     spread(task, len(batch) * chunks, STEP_WORK * scheme.horizon * episodes / chunks)
     return averaged(scheme, episodes, sums.sum(1).reshape(*batch.shape, 2), *totals.sum(1).T)

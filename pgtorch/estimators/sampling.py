@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch._runtime.threads import spread
+from pgtorch._runtime.threads import LONG_WORK, spread
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.walks import LANES, Walk, fill_urns, record_episodes
 from pgtorch.mdp import TabularMDP
@@ -65,6 +65,11 @@ def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, generator: 
 def lane_space(horizon: int) -> tuple[Array, Array]:
     """The `trail` and `cursor` that one thread needs, padded so that no other thread's share a cache line."""
     return np.empty((horizon, LANES), np.uint32), np.empty((7, LANES), np.int64)[2:5]
+
+
+def episodes_at_once(horizon: int) -> int:
+    """As many episodes as a kernel plays before Ctrl-C would have to wait."""
+    return LANES * max(1, LONG_WORK // (STEP_WORK * LANES * horizon))
 
 
 def sample(

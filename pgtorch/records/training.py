@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pgtorch._runtime.threads import serial_torch
 from pgtorch.agents.loop import Record, measure
 from pgtorch.agents.team import Team
 from pgtorch.envs.sources import World
@@ -46,6 +47,7 @@ def rehearse(settings: Settings, world: World) -> Settings:
     return settings
 
 
+@serial_torch()
 def best_value(settings: Settings, world: World) -> float | None:
     return None if world.mdp is None else optimum(world.mdp, metric_of(settings)).value
 
@@ -56,7 +58,7 @@ def train(runs: Mapping[Path, Settings], world: World, best: float | None) -> Ge
     items, done = list(runs.items()), 0
     try:
         for first in range(0, len(items), size):
-            with ExitStack() as locks:
+            with ExitStack() as locks, serial_torch():
                 writers = []
                 for path, settings in items[first : first + size]:
                     locks.enter_context(folder.locked(path))

@@ -1,0 +1,53 @@
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import pgtorch as pg
+
+from support import gradient, python, random_logits, uniform
+
+
+def test_the_threads_of_blas_change_no_bit_and_are_given_back():
+    mdp, results = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 900}), []
+    for threads in (1, 2):
+        with threadpool_limits(threads, "blas"):
+            before = threadpool_info()
+            results.append(gradient(lambda pi: pg.average_reward(mdp, pi), random_logits(mdp)))
+            assert threadpool_info() == before
+    assert torch.equal(*results)
+
+
+def test_a_network_trains_to_the_same_bits_on_one_thread_and_on_two():
+    words = [
+        "--env",
+        "pgtorch/Garnet-v0",
+        "--env-kwargs",
+        "n_states=900",
+        "--policy",
+        "mlp",
+        "--updates",
+        "3",
+        "--record",
+        "minimal",
+    ]
+    for threads in "12":
+        environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
+        subprocess.run(python("-m", "pgtorch.train", *words, "--out", threads), env=environment, check=True)
+    assert Path("1/metrics.csv").read_text() == Path("2/metrics.csv").read_text()
+
+
+def test_ctrl_c_ends_hours_of_sampling_and_its_threads(grid):
+    pg.reinforce(grid, uniform(grid), pg.AverageValue(0.9), episodes=1)
+    before = set(threading.enumerate())
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        pg.reinforce(grid, uniform(grid), pg.AverageValue(0.9), episodes=10**11)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
