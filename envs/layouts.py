@@ -41,7 +41,7 @@ def maze(size: int, seed: int) -> tuple[str, ...]:
     rooms = (size + 1) // 2
     cells = np.full((size, size), "#")
     cells[::2, ::2] = "."
-    room = np.arange(rooms**2).reshape(rooms, rooms)
+    room = np.arange(rooms**2, dtype=np.int32).reshape(rooms, rooms)
     ends = np.r_[room[:, :-1].ravel(), room[:-1].ravel()], np.r_[room[:, 1:].ravel(), room[1:].ravel()]
     order = 1 + np.random.default_rng(check_count("seed", seed, 0)).permutation(len(ends[0]))
     first, second = minimum_spanning_tree(csr_array((order, ends), shape=(room.size, room.size))).nonzero()

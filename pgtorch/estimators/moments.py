@@ -149,6 +149,12 @@ def _then(mdp: TabularMDP, by_state: Array) -> Array:
     return np.concatenate([by_state, mdp.restarts * (by_state @ mdp.table.initial)[..., None]], -1)
 
 
+def _of_others(rows: Array) -> Array:
+    """For each entry, the sum of the others in its row, with nothing subtracted."""
+    padded = np.pad(rows, ((0, 0), (1, 1)))
+    return np.asarray(padded.cumsum(-1)[:, :-2] + padded[:, ::-1].cumsum(-1)[:, ::-1][:, 2:])
+
+
 def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b: Array) -> float:
     """E‖ĝ‖². Only steps t ≤ u in the same state s meet, since each ψ lies in its state's row.
 
@@ -183,8 +189,7 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
 
     square = inverse(gamma**2) @ (policy * expected(rho**2)).sum(-1)
     q, q_square = expected(rho), expected(rho**2 + gamma**2 * square[head])
-    others = 1 - np.eye(mdp.n_actions)
-    norms = (policy @ others) ** 2 + policy**2 @ others  # ‖ψ‖², with no 1 − π to cancel
+    norms = _of_others(policy) ** 2 + _of_others(policy**2)  # ‖ψ‖², with no 1 − π to cancel
     same_step = norms * (q_square - 2 * b[:, None] * q + b[:, None] ** 2)
 
     paying = np.zeros((n, n + 1))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import LONG_WORK, spread
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.walks import LANES, Walk, fill_urns, record_episodes
@@ -21,6 +22,7 @@ Generators: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
 
 MAX_HORIZON = 10_000_000
 _MAX_RECORDED_STEPS = 200_000_000
+_STEP_BYTES = 80
 STEP_WORK = 5  # nanoseconds
 
 
@@ -87,8 +89,8 @@ def sample(
     """
     batch = checked(mdp, pi).numpy(force=True)
     episodes, horizon = check_count("episodes", episodes), check_count("horizon", horizon, 1, MAX_HORIZON)
-    if (steps := len(batch) * episodes * horizon) > _MAX_RECORDED_STEPS:
-        raise InputError(f"{steps:,} steps are too many to hold: sample at most {_MAX_RECORDED_STEPS:,} at a time.")
+    if (steps := len(batch) * episodes * horizon) > (most := min(_MAX_RECORDED_STEPS, memory_limit() // _STEP_BYTES)):
+        raise InputError(f"{steps:,} steps are too many to hold: sample at most {most:,} at a time.")
     if is_stationary(start):
         start = stationary_distribution(mdp, pi.detach())
     walks = prepare_walks(mdp, batch, fixed_weights(mdp, start, pi.shape[:-2]), generator)

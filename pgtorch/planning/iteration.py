@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from pgtorch._runtime.autograd import gathered
 from pgtorch._runtime.compiled import Array
@@ -81,7 +82,7 @@ def _iterate(mdp: TabularMDP, moves: Moves, metric: Metric, allowed: Array, acti
 
     best, seen = (-np.inf, actions.copy()), set()
     for _ in range(_MAX_ITERATIONS):
-        pi, before = torch.from_numpy(np.eye(mdp.n_actions)[actions]), actions.copy()
+        pi, before = one_hot(torch.from_numpy(actions), mdp.n_actions).double(), actions.copy()
         seen.add(hash(actions.tobytes()))
         by_gain, by_value = _compare(mdp, pi, gamma, 0.0, torch.from_numpy(allowed))
         if not (improved(by_gain) or improved(by_value)):

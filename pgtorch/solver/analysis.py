@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import spilu
 
 from pgtorch._runtime.compiled import Array, kernel
+from pgtorch._runtime.memory import memory_limit
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.graph import adjacency, graph_of
@@ -46,10 +46,10 @@ def analyse(mdp: TabularMDP) -> Analysis:
     size, tail, head, _ = mdp.derived(graph_of)
     inner = head < size
     links = adjacency(size, np.r_[tail[inner], head[inner]], np.r_[head[inner], tail[inner]])
-    if _dense_bytes(size) > _memory():
+    if _dense_bytes(size) > memory_limit():
         # Minimum degree takes hours on a large graph with no good order. A cheap order tells that case apart.
         cheap = _crowded_last(links, lambda part: reverse_cuthill_mckee(part, symmetric_mode=True))
-        _check_memory(mdp, _dense_bytes(int(_symbolic(links, cheap)[2].max())))
+        check_memory(mdp, _dense_bytes(int(_symbolic(links, cheap)[2].max())))
     order, parent, count = _symbolic(links, _crowded_last(links, _minimum_degree))
     top = _tops(parent, count)
     order = order[np.argsort(top, kind="stable")]
@@ -57,7 +57,7 @@ def analyse(mdp: TabularMDP) -> Analysis:
     fronts, front_of = _fronts(top, parent, count)
     n_nodes, half = int(fronts["nodes"][-1]) + 1, int(fronts["panel"][-1])
     block_space, square_space = _lay_out_scratch(fronts)
-    _check_memory(mdp, 8 * (3 * half + block_space + square_space))
+    check_memory(mdp, 8 * (3 * half + block_space + square_space))
     ranked, above = _front_nodes(links.indptr, links.indices, order, rank, fronts, front_of, n_nodes)
     slots = _slots(rank[tail], rank[head], fronts, front_of, ranked, half)
     tree = Tree(fronts, np.append(order, size).astype(np.uint32)[ranked], above, slots, half)
@@ -65,21 +65,23 @@ def analyse(mdp: TabularMDP) -> Analysis:
     return Analysis(tree, rank[:size], block_space, square_space, float(work))
 
 
-def _memory() -> int:
-    return int(psutil.virtual_memory().total)
-
-
 def _dense_bytes(size: int) -> int:
     """The factor of one full front, its differences and their scratch space."""
     return 32 * size * size
 
 
-def _check_memory(mdp: TabularMDP, needed: int) -> None:
-    if needed > _memory():
+def check_memory(mdp: TabularMDP, needed: int, policies: int = 1) -> None:
+    """Refuse factors of `needed` bytes each that would not fit."""
+    if needed * policies > memory_limit():
+        cause = f"each of the {policies:,} policies in the batch needs a factor of its own. Use smaller batches."
+        if policies == 1:
+            cause = (
+                f"its {mdp.n_states:,} states are so interconnected that the factor fills in. "
+                "Use fewer states or more local transitions, or sample with `reinforce`."
+            )
         raise InputError(
-            f"solving this MDP exactly would take about {needed / 1e9:,.0f} GB, and this machine has "
-            f"{_memory() / 1e9:,.0f} GB: its {mdp.n_states:,} states are so interconnected that the factor fills "
-            "in. Use fewer states or more local transitions, or sample with `reinforce`."
+            f"solving this MDP exactly would take about {needed * policies / 1e9:,.0f} GB, and this process may use "
+            f"{memory_limit() / 1e9:,.1f} GB: {cause}"
         )
 
 

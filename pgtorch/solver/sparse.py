@@ -18,7 +18,7 @@ from pgtorch._runtime.autograd import batched, one_by_one
 from pgtorch._runtime.compiled import Array, lean_kernel
 from pgtorch._runtime.threads import spread
 from pgtorch.mdp import TabularMDP
-from pgtorch.solver.analysis import Tree, analyse
+from pgtorch.solver.analysis import Tree, analyse, check_memory
 from pgtorch.solver.arithmetic import add, binary_exponent, pack, unpack
 from pgtorch.solver.elimination import absorb_flows, backward, differences, eliminate, forward, link_difference
 from pgtorch.solver.graph import graph_of
@@ -76,6 +76,7 @@ class _Factors:
             self.absent = weights == 0
         else:
             weights = choice * chance
+        check_memory(mdp, 2 * analysis.tree.half * weights.itemsize, len(members))
         self.factors = np.zeros((len(members), 2 * analysis.tree.half), weights.dtype)
         self._run(_eliminate_each, [weights, self.factors], [analysis.block_space])
 

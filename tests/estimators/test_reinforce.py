@@ -131,7 +131,7 @@ def test_results_depend_on_the_seed_alone(grid):
 
 
 def test_it_needs_no_solver_and_no_memory_for_each_episode(monkeypatch):
-    monkeypatch.setattr("pgtorch.solver.analysis._memory", lambda: 0)  # any solve would be refused
+    monkeypatch.setattr("pgtorch.solver.analysis.memory_limit", lambda: 0)  # any solve would be refused
     mdp, peaks = random_mdp(0, 6, 2, 3), []
     for episodes in (1, 1000, 100_000):
         tracemalloc.start()
