@@ -17,7 +17,7 @@ from pgtorch.estimators.reinforce import Scheme, Tally, averaged, log_or_zero
 from pgtorch.estimators.sampling import Generators, draw_seeds
 from pgtorch.estimators.walks import Credit, credit_steps
 from pgtorch.metrics import AverageValue, Metric
-from pgtorch.solver.chain import checked
+from pgtorch.solver.chain import plain_policies
 
 _COPIES = 16
 
@@ -57,7 +57,7 @@ class EnvReinforce(Reinforce):
         weights = metric.weights if isinstance(metric, AverageValue) else "initial"
         if not isinstance(weights, str) or weights == "uniform":
             raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
-        batch, rule = checked(self, pi).numpy(force=True), scheme.rule()
+        batch, rule = plain_policies(self, pi).numpy(), scheme.rule()
         sums, totals = np.zeros((*batch.shape, 2)), np.zeros((len(batch), 3))
         for member, seed in enumerate(draw_seeds(generator, len(batch))):
             bonus = -metric.entropy * (batch[member] * log_or_zero(batch[member])).sum(-1)

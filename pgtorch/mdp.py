@@ -13,8 +13,9 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from pgtorch._runtime.autograd import differentiated, gathered
+from pgtorch._runtime.autograd import differentiated, float64, gathered, take
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
 
@@ -74,8 +75,8 @@ class _Numbers:
     def tensor(self) -> Tensor:
         if not isinstance(self.source, Tensor):
             return torch.from_numpy(self.source)
-        flat = self.source.reshape(-1).double()
-        return torch.cat([flat, flat.new_full((1,), self.filler)])[torch.as_tensor(self.picks)]
+        flat = float64(self.source).reshape(-1)
+        return take(pad(flat, (0, 1), value=self.filler), np.asarray(self.picks) % (len(flat) + 1))
 
     def arrays(self) -> Array:
         """The values, behind a first axis of length 1, or of the hidden batch under `vmap`."""
@@ -309,7 +310,7 @@ def as_numbers(name: str, values: Any) -> Array | Tensor:
 def _plain(name: str, values: Any) -> Array:
     try:
         if isinstance(values, Tensor):
-            (values,) = gathered(values.double())
+            (values,) = gathered(float64(values))
         return np.asarray(values).astype(np.float64, order="C", casting="same_kind")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must be a rectangular array of real numbers ({error}).") from None

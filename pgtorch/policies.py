@@ -5,6 +5,7 @@ from typing import Any, Self, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from pgtorch._runtime.autograd import float64
 from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import as_numbers
 from pgtorch.softmax import softmax
@@ -18,7 +19,7 @@ def _own_copy(name: str, values: Any) -> Tensor:
 
 
 def _features(values: Any, axes: str) -> Tensor:
-    features = _own_copy("features", values).double()
+    features = float64(_own_copy("features", values))
     if features.ndim != len(axes.split(",")) or not features.numel():
         raise InputError(f"features must have shape [{axes}], not {list(features.shape)}.")
     if not features.isfinite().all():

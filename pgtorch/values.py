@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pgtorch._runtime.autograd import gathered
+from pgtorch._runtime.autograd import float64, gathered, take
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP, as_numbers, check_distribution
@@ -49,23 +49,24 @@ def fixed_weights(mdp: TabularMDP, weights: Weights, batch: tuple[int, ...] = ()
         raise InputError(f"weights must have shape {shapes}, not {list(values.shape)}.")
     shape = (*batch, n) if values.ndim > 1 else (n,)
     if isinstance(values, Tensor):
-        check_distribution("weights", gathered(values.double()))
-        return (values.double() / values.double().sum(-1, True)).expand(shape).reshape(-1, n)
+        values = float64(values)
+        check_distribution("weights", gathered(values))
+        return (values / values.sum(-1, True)).expand(shape).reshape(-1, n)
     check_distribution("weights", values)
     return np.broadcast_to(values / values.sum(-1, keepdims=True), shape).reshape(-1, n).copy()
 
 
 def like(pi: Tensor, result: Tensor) -> Tensor:
     """A result [B, ...] with the batch, dtype and device of `pi`."""
-    return result.reshape((*pi.shape[:-2], *result.shape[1:])).to(pi.device, pi.dtype)
+    return result.reshape((*pi.shape[:-2], *result.shape[1:])).to(pi.dtype).to(pi.device)
 
 
 def _outcome_weights(mdp: TabularMDP, pi: Tensor) -> tuple[Tensor, Tensor]:
     """π(a|s) p(outcome | s, a) [B, O], and the outcomes' rewards."""
     batch = checked(mdp, pi)
-    probability, reward, _ = (tensor.to(pi.device) for tensor in mdp.tensors())
-    probability = probability / add_up(probability, mdp.pair, mdp.n_states * mdp.n_actions)[mdp.pair]
-    return (batch / batch.sum(-1, True)).flatten(1)[:, mdp.pair] * probability, reward
+    probability, reward, _ = (tensor.to(batch.device) for tensor in mdp.tensors())
+    probability = probability / take(add_up(probability, mdp.pair, mdp.n_states * mdp.n_actions), mdp.pair)
+    return take((batch / batch.sum(-1, True)).flatten(1), mdp.pair) * probability, reward
 
 
 def policy_rewards(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
@@ -83,7 +84,7 @@ def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Floa
     n, (weights, _) = mdp.n_states, _outcome_weights(mdp, pi)
     places = mdp.state * (n + 1) + np.where(mdp.terminated, n, mdp.next_state)
     moves, ends = add_up(weights, places, n * (n + 1)).unflatten(-1, (n, n + 1)).split([n, 1], -1)
-    return like(pi, moves + ends * mdp.initial.to(pi.device) if mdp.restarts else moves)
+    return like(pi, moves + ends * mdp.initial.to(ends.device) if mdp.restarts else moves)
 
 
 def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S"]:
@@ -95,7 +96,7 @@ def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float)
 def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S A"]:
     """q_π(s, a) = r(s, a) + γ E[v_π(next state)]. Nothing is earned after a terminating outcome."""
     chain = Chain(mdp, checked(mdp, pi), check_number("gamma", gamma, 0, 1))
-    following = chain.values()[:, chain.graph.head[: len(mdp.pair)]]
+    following = take(chain.values(), chain.graph.head[: len(mdp.pair)])
     return like(pi, chain.expected(chain.reward + chain.gamma * following))
 
 

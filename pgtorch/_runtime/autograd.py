@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.errors import InputError
 
 
 def _has_tangent(tensor: Tensor) -> bool:
@@ -19,15 +20,39 @@ def direct(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
+def under_func() -> bool:
+    """Whether a `torch.func` transform, such as `vmap`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def check_not_vmapped() -> None:
+    """For a backward pass that calls compiled code, and that was recorded outside `torch.func`."""
+    if under_func():
+        raise InputError(
+            "`vmap` cannot batch `torch.autograd.grad` through this result. Pass is_grads_batched=True to "
+            "`torch.autograd.grad`, or use `torch.func.jacrev`."
+        )
+
+
 def transformed(tensor: Tensor) -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation may be following `tensor`."""
-    return torch._C._are_functorch_transforms_active() or _has_tangent(tensor)
+    return under_func() or _has_tangent(tensor)
 
 
 def differentiated(tensor: Tensor) -> bool:
     """Whether `tensor` itself carries a derivative of any kind, or the hidden batch of `vmap`."""
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return tensor.requires_grad or wrapped or _has_tangent(tensor)
+
+
+def float64(tensor: Tensor) -> Tensor:
+    """The same numbers in double precision: on the CPU if they come from Apple's GPUs, which have none."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def take(tensor: Tensor, index: Array | Tensor) -> Tensor:
+    """tensor[..., index], in a form whose derivative every kind of `vmap` can batch."""
+    return tensor.index_select(-1, torch.as_tensor(index, device=tensor.device))
 
 
 class _OnHost(torch.autograd.Function):

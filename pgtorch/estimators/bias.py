@@ -14,7 +14,7 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import Metric
-from pgtorch.solver.chain import checked
+from pgtorch.solver.chain import plain_policies
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def differentiable(estimate: object) -> Tensor:
 
 def one_policy(mdp: TabularMDP, pi: Tensor) -> Tensor:
     """`pi` as normalised float64 [S, A] on the CPU."""
-    batch = checked(mdp, pi).detach().cpu()
+    batch = plain_policies(mdp, pi)
     if pi.ndim != 2:
         raise InputError(f"pi must be one policy, [S, A], not a batch of shape {list(pi.shape)}.")
     return batch[0] / batch[0].sum(-1, True)

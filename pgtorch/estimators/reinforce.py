@@ -16,6 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pgtorch._runtime.autograd import check_not_vmapped, float64, transformed
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.threads import spread
 from pgtorch.errors import InputError, check_count, check_number
@@ -23,7 +24,7 @@ from pgtorch.estimators.sampling import MAX_HORIZON, STEP_WORK, Generators, epis
 from pgtorch.estimators.walks import Credit, tally_episodes
 from pgtorch.mdp import TabularMDP, as_numbers
 from pgtorch.metrics import AverageValue, Metric, discount_of, long_run_scale
-from pgtorch.solver.chain import checked
+from pgtorch.solver.chain import plain_policies
 from pgtorch.solver.fused import reaches_several_classes
 from pgtorch.values import fixed_weights
 
@@ -87,7 +88,9 @@ def tally(
     mdp: TabularMDP, pi: Tensor, metric: Metric, scheme: Scheme, episodes: int, center: Any, generator: Generators
 ) -> Tally:
     """Sample `episodes` trajectories for each policy, and keep only their sums."""
-    batch, episodes = checked(mdp, pi).numpy(force=True), check_count("episodes", episodes)
+    batch, episodes = plain_policies(mdp, pi).numpy(), check_count("episodes", episodes)
+    if transformed(pi):
+        raise InputError("REINFORCE has no forward-mode derivative. Use `backward` or `torch.autograd.grad`.")
     centers = spread_over("center", center if scheme.long_run else 0.0, pi.shape[:-2]).ravel()
     weights = metric.weights if isinstance(metric, AverageValue) and not scheme.long_run else "initial"
     if scheme.long_run:
@@ -154,7 +157,7 @@ def spread_over(name: str, values: Any, shape: tuple[int, ...]) -> Array:
 
 def surrogate(pi: Tensor, counted: Tally, baseline: Any, entropy: float) -> Tensor:
     """A tensor whose value is the estimate of the metric, and whose gradient is the estimate of its gradient."""
-    batch = pi.detach().double().numpy(force=True).reshape(counted.visits.shape)
+    batch = float64(pi.detach()).numpy(force=True).reshape(counted.visits.shape)
     weights = counted.returns
     if baseline is not None:
         weights = (
@@ -172,13 +175,14 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pi: Tensor, value: Array, gradient: Array) -> Tensor:
         ctx.save_for_backward(pi)
-        ctx.gradient = torch.from_numpy(gradient.reshape(pi.shape)).to(pi)
+        ctx.gradient = torch.from_numpy(gradient.reshape(pi.shape)).to(pi.dtype).to(pi.device)
         return torch.tensor(value.reshape(pi.shape[:-2]), dtype=pi.dtype, device=pi.device)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
         gradient = ctx.gradient
         if torch.is_grad_enabled():
+            check_not_vmapped()
             gradient = _NoDerivative.apply(ctx.saved_tensors[0], gradient)
         return outer[..., None, None] * gradient, None, None
 

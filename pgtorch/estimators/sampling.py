@@ -14,7 +14,7 @@ from pgtorch._runtime.threads import LONG_WORK, spread
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.walks import LANES, Walk, fill_urns, record_episodes
 from pgtorch.mdp import TabularMDP
-from pgtorch.solver.chain import checked
+from pgtorch.solver.chain import plain_policies
 from pgtorch.values import Weights, fixed_weights, is_stationary, stationary_distribution
 
 #: A generator, one for each member of the batch, or None for PyTorch's global one.
@@ -87,7 +87,7 @@ def sample(
 
     In `mdp.continuing()` nothing terminates: the next state of a last step is the next episode's first.
     """
-    batch = checked(mdp, pi).numpy(force=True)
+    batch = plain_policies(mdp, pi).numpy()
     episodes, horizon = check_count("episodes", episodes), check_count("horizon", horizon, 1, MAX_HORIZON)
     if (steps := len(batch) * episodes * horizon) > (most := min(_MAX_RECORDED_STEPS, memory_limit() // _STEP_BYTES)):
         raise InputError(f"{steps:,} steps are too many to hold: sample at most {most:,} at a time.")

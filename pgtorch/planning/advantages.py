@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import Metric, discount_of
-from pgtorch.solver.chain import Chain, checked, entropies
+from pgtorch.solver.chain import Chain, entropies, plain_policies
 from pgtorch.values import like
 
 #: Differences below this share of the numbers that made them are taken for rounding.
@@ -64,7 +64,7 @@ def advantages(mdp: TabularMDP, pi: Tensor, metric: Metric) -> Tensor:
     In the long run q_π is differential, except in states whose actions choose between classes of unequal gain:
     there it is that gain.
     """
-    by_gain, by_value = compare(mdp, checked(mdp, pi).detach().cpu(), discount_of(metric), metric.entropy)
+    by_gain, by_value = compare(mdp, plain_policies(mdp, pi), discount_of(metric), metric.entropy)
     if by_gain is None:
         return like(pi, by_value.advantage)
     decided = (by_gain.advantage.abs() > by_gain.noise).any(-1, True)

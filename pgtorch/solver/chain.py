@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pgtorch._runtime.autograd import gathered, on_host, transformed
+from pgtorch._runtime.autograd import float64, gathered, on_host, take, transformed, under_func
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
 from pgtorch.mdp import TOLERANCE, TabularMDP
@@ -48,7 +48,7 @@ def check_shape(mdp: Sized, pi: Tensor) -> None:
 def checked(mdp: Sized, pi: Tensor) -> Tensor:
     """`pi` as float64 [B, S, A], once its rows are known to be distributions."""
     check_shape(mdp, pi)
-    batch = pi.double().reshape(-1, mdp.n_states, mdp.n_actions)
+    batch = float64(pi).reshape(-1, mdp.n_states, mdp.n_actions)
     rows = gathered(batch)
     sums = rows @ np.ones(mdp.n_actions)
     if not (rows >= 0).all():
@@ -60,6 +60,16 @@ def checked(mdp: Sized, pi: Tensor) -> Tensor:
     if not (fine := np.abs(sums - 1) <= max(TOLERANCE, 2 * torch.finfo(pi.dtype).eps)).all():
         raise InputError(f"pi sums to {sums[~fine][0]:g} in state {np.argwhere(~fine)[0][-1]}, not 1.")
     return batch
+
+
+def plain_policies(mdp: Sized, pi: Tensor) -> Tensor:
+    """`pi` as checked float64 [B, S, A] on the CPU with no derivative, for work that autograd cannot follow."""
+    if under_func():
+        raise InputError(
+            "only the exact quantities work under torch.func. For sampled gradients use `backward` or "
+            "`torch.autograd.grad`, and a batch of policies in place of `vmap`."
+        )
+    return checked(mdp, pi).detach().cpu()
 
 
 def entropies(pi: Tensor) -> Tensor:
@@ -123,10 +133,10 @@ class Chain:
 
     def _links(self, pi: Tensor, probability: Tensor) -> tuple[Tensor, Tensor]:
         """Each link's weight as two factors: the policy's choice, and the model's chance."""
-        restarts = self.start[..., self.graph.restarts] * self.mdp.restarts
+        restarts = take(self.start, self.graph.restarts) * self.mdp.restarts
         parts = [self.gamma * probability, restarts, self.leak]
         chance = torch.cat([part.expand(len(pi), -1) for part in parts], -1)
-        return pad(pi.flatten(1)[:, self.pair], (0, chance.shape[1] - len(self.pair)), value=1.0), chance
+        return pad(take(pi.flatten(1), self.pair), (0, chance.shape[1] - len(self.pair)), value=1.0), chance
 
     def _tie_classes(self, roots: Tensor | None) -> Tensor:
         """Find and ground the closed classes. Returns the outcomes [B, O] that would change them."""
@@ -162,7 +172,7 @@ class Chain:
             pi = torch.where(changes & (pi == 0), 0, pi)
             probability = torch.where(held & (probability == 0), 0, probability) if mdp.live else probability
         self.pi = pi / pi.sum(-1, True)
-        self.chance = probability / add_up(probability, mdp.pair, pairs)[..., self.pair]
+        self.chance = probability / take(add_up(probability, mdp.pair, pairs), self.pair)
         links = self._links(self.pi, self.chance)
         self.system = DenseSystem(self.graph, *links, wide) if self.dense else SparseSystem(mdp, *links, wide)
 

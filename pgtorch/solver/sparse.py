@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import batched, one_by_one
+from pgtorch._runtime.autograd import batched, check_not_vmapped, one_by_one
 from pgtorch._runtime.compiled import Array, lean_kernel
 from pgtorch._runtime.threads import spread
 from pgtorch.mdp import TabularMDP
@@ -193,6 +193,7 @@ class _Values(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, sources: Tensor) -> tuple[Tensor | None, ...]:
+        check_not_vmapped()
         weights, rewards = ctx.saved_tensors
         visits = _Visits.apply(weights, sources, None, *ctx.constants, False)
         steps = _Differences.apply(weights, rewards, *ctx.constants)
@@ -209,6 +210,7 @@ class _Differences(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, flows: Tensor) -> tuple[Tensor | None, ...]:
+        check_not_vmapped()
         weights, rewards, steps = ctx.saved_tensors
         visits = _Visits.apply(weights, torch.zeros_like(rewards), flows, *ctx.constants, False)
         return ctx.constants[0].by_weight(visits, steps), visits, None, None
@@ -232,6 +234,7 @@ class _Visits(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, rewards: Tensor) -> tuple[Tensor | None, ...]:
+        check_not_vmapped()
         weights, visits = ctx.saved_tensors
         steps = _Differences.apply(weights, rewards, *ctx.constants)
         by_source = _Values.apply(weights, rewards, *ctx.constants) if ctx.needs_input_grad[1] else None

@@ -125,3 +125,47 @@ def test_a_large_tree_is_not_refused(monkeypatch):
     upwards = scipy.sparse.csr_array((np.ones(n), (np.arange(n), np.arange(n) // 2)), shape=(n, n))
     mdp = pg.TabularMDP.from_arrays(upwards, np.arange(n)[:, None] > 0)
     close(pg.state_values(mdp, uniform(mdp), 1.0)[-1], (n - 1).bit_length())
+
+
+@pytest.mark.parametrize("name", ["value", "reward", "q", "bias"])
+def test_a_hessian_in_forward_mode(name):
+    mdp = random_mdp(1, 4, 2, 3, 0.2)
+
+    def function(logits):
+        return QUANTITIES[name](mdp, logits.softmax(-1)).sum()
+
+    options = {"vectorize": True, "outer_jacobian_strategy": "forward-mode"}
+    logits, hessian = random_logits(mdp), torch.autograd.functional.hessian
+    close(hessian(function, logits, **options), hessian(function, logits))
+
+
+def test_transforms_that_cannot_work_say_what_does(lake):
+    pi, metric = uniform(lake).requires_grad_(), pg.AverageValue(0.9)
+    values = pg.state_values(lake, pi, 0.9)
+    with pytest.raises(pg.InputError, match="is_grads_batched"):
+        torch.vmap(lambda row: torch.autograd.grad(values, pi, row))(torch.eye(16).double())
+    for function in (
+        lambda pi: pg.reinforce(lake, pi, metric, episodes=1),
+        lambda pi: pg.sample(lake, pi, episodes=1, horizon=1).rewards.sum(),
+        lambda pi: pg.reinforce_moments(lake, pi, metric).mean.sum(),
+    ):
+        with pytest.raises(pg.InputError, match="backward"):
+            torch.func.grad(function)(pi)
+
+
+class OnAppleGpu(torch.Tensor):
+    """Stands in for a tensor on MPS: it cannot become float64 until it has moved to the CPU."""
+
+    is_mps = True
+
+    def double(self):
+        raise TypeError("the MPS framework doesn't support float64")
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+@pytest.mark.parametrize("function", [*QUANTITIES.values(), pg.policy_rewards, pg.policy_transitions])
+def test_a_device_with_no_float64_is_solved_on_the_cpu(function, lake):
+    pi = random_logits(lake).float().softmax(-1)
+    assert torch.equal(function(lake, pi.as_subclass(OnAppleGpu)), function(lake, pi))
