@@ -125,3 +125,13 @@ def test_rewards_that_are_trained_are_followed():
 def test_bad_input_is_named(grid, call, message):
     with pytest.raises(pg.InputError, match=message):
         call(grid, uniform(grid))
+
+
+@pytest.mark.parametrize("metric", [pg.AverageValue(0.9), pg.AverageReward()])
+def test_a_hook_on_pi_fires_once_when_a_graph_is_made(grid, metric):
+    logits, seen = random_logits(grid).requires_grad_(), []
+    pi = logits.softmax(-1)
+    pi.register_hook(lambda by_pi: seen.append(by_pi) or 3 * by_pi)
+    (tripled,) = torch.autograd.grad(metric(grid, pi), logits, create_graph=True)
+    assert len(seen) == 1
+    close(tripled, 3 * gradient(lambda pi: metric(grid, pi), logits.detach()))

@@ -239,7 +239,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():  # a higher derivative is coming
-            (pi,) = ctx.saved_tensors
+            pi = ctx.saved_tensors[0].clone()  # differentiating by pi itself would fire its hooks a second time
             gradient = torch.autograd.grad(ctx.general(pi, slice(None)).sum(), pi, create_graph=True)[0]
             return outer[..., None, None] * gradient, None
         return scaled_by(outer, ctx.gradient), None
