@@ -4,18 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from pgtorch._runtime.autograd import gathered
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, RunError
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageValue, Metric, discount_of
-from pgtorch.planning.advantages import Comparison, compare
+from pgtorch.planning.advantages import NOISE, Comparison, compare
 from pgtorch.planning.sweeps import Moves, improve, moves_of, prune
 from pgtorch.solver.chain import Chain, check_mdp, entropies
-from pgtorch.solver.graph import reach
+from pgtorch.solver.graph import adjacency, reach
 from pgtorch.values import fixed_weights
 
 _MAX_ITERATIONS = 10_000
@@ -46,10 +47,48 @@ def optimum(mdp: TabularMDP, metric: Metric) -> Optimum:
             allowed, actions = _defined_policies(mdp, moves, weighted)
     policy = _iterate(mdp, moves, replace(metric, entropy=0.0), allowed, actions)
     if metric.entropy:
-        if gamma is None:  # from a deterministic policy, underflow would split the chain into classes at every step
-            policy = _iterate_softly(mdp.continuing(), 0.9999, metric.entropy, torch.from_numpy(allowed), policy)
+        if gamma == 1:
+            _check_lingering(mdp, metric.entropy, allowed, policy)
         policy = _iterate_softly(mdp, gamma, metric.entropy, torch.from_numpy(allowed), policy)
     return Optimum(float(metric(mdp, policy)), policy)
+
+
+def _unbounded(state: int) -> InputError:
+    return InputError(
+        f"with gamma = 1 the best total reward is infinite: a policy can keep returning to state {state} and gain "
+        "each time, in reward or in any entropy bonus. Use gamma < 1, or the average reward."
+    )
+
+
+def _end_components(mdp: TabularMDP, allowed: Array) -> Array:
+    """The actions [S, A] among `allowed` that some policy can take again and again for ever."""
+    inside, moves, possible = allowed.copy(), moves_of(mdp), mdp.table.probability > 0
+    while True:
+        used = possible & inside.ravel()[mdp.pair]
+        links = adjacency(mdp.n_states + 1, mdp.state[used], moves.head[used])
+        component = connected_components(links, connection="strong")[1]
+        leaving = used & (component[mdp.state] != component[moves.head])
+        if not leaving.any():
+            return inside
+        inside.flat[mdp.pair[leaving]] = False
+        prune(moves, inside)
+
+
+def _check_lingering(mdp: TabularMDP, entropy: float, allowed: Array, pi: Tensor) -> None:
+    """For γ = 1 with an entropy bonus, raise if a policy can linger at no cost where it has a choice.
+
+    Leaving with chance p then earns about τ p log(1/p) on each of 1/p steps, which has no bound as p → 0.
+    """
+    inside = torch.from_numpy(_end_components(mdp, allowed))
+    choosing = inside.any(-1) & torch.from_numpy(allowed.sum(-1) > 1)
+    if not choosing.any():
+        return
+    pi = torch.where(inside.any(-1, True), inside / inside.sum(-1, True, dtype=pi.dtype), pi)
+    chain = Chain(mdp, _iterate_softly(mdp, None, entropy, inside, pi)[None], "long run", entropy)
+    sizes = pad((chain.pi * chain.expected(chain.reward.abs())).sum(-1), (0, 1))
+    gain, size = (chain.system.values(chain.gain_sources(paid))[0, :-1] for paid in (chain.rewards(), sizes))
+    if (free := choosing & (gain >= -10 * NOISE * (size + entropy))).any():
+        raise _unbounded(int(free.nonzero()[0, 0]))
 
 
 def _compare(
@@ -60,10 +99,7 @@ def _compare(
         # Each step only raises values, so a class that it closes and that pays must pay on average more than 0.
         endless = Chain(mdp, pi[None], 1.0, entropy).paying[0, :-1] & allowed.any(-1)
         if endless.any():
-            raise InputError(
-                f"with gamma = 1 the best total reward is infinite: a policy can keep returning to state "
-                f"{endless.nonzero()[0, 0]} and gain each time. Use gamma < 1, or the average reward."
-            )
+            raise _unbounded(int(endless.nonzero()[0, 0]))
     by_gain, by_value = compare(mdp, pi[None], gamma, entropy)
     if by_gain is not None:
         allowed = allowed & (by_gain.advantage >= -by_gain.noise)
@@ -96,6 +132,8 @@ def _iterate(mdp: TabularMDP, moves: Moves, metric: Metric, allowed: Array, acti
 
 def _iterate_softly(mdp: TabularMDP, gamma: float | None, entropy: float, allowed: Tensor, pi: Tensor) -> Tensor:
     """π ← softmax(q / τ), which is Newton's method on the soft Bellman equation."""
+    if gamma is None:  # from a deterministic policy, underflow would split the chain into classes at every step
+        pi = _iterate_softly(mdp.continuing(), 0.9999, entropy, allowed, pi)
     record, stalled = -torch.inf, 0
     for _ in range(_MAX_ITERATIONS):
         by_gain, by_value = _compare(mdp, pi, gamma, entropy, allowed)
@@ -104,7 +142,7 @@ def _iterate_softly(mdp: TabularMDP, gamma: float | None, entropy: float, allowe
         logits = ((advantage - best) / entropy).nan_to_num(0.0, neginf=-torch.inf)
         rise = best[:, 0] + entropy * (logits.logsumexp(-1) - entropies(pi))
         following = torch.where(usable, logits.softmax(-1), pi)
-        if by_gain is not None and (better := by_gain.advantage[0] > by_gain.noise[0]).any():
+        if by_gain is not None and (better := allowed & (by_gain.advantage[0] > by_gain.noise[0])).any():
             following = torch.where(better.any(-1, True), better / better.sum(-1, True, dtype=pi.dtype), pi)
         elif (rise <= (pi * by_value.noise[0]).sum(-1) + 1e-13 * entropy).all():
             _compare(mdp, following, gamma, entropy, allowed)  # which raises if it has become endless

@@ -105,3 +105,22 @@ def test_the_soft_long_run_optimum(lake):
     # Staying in state 0 pays 0.5 with no entropy; state 1 pays nothing, but has two actions to mix.
     mdp = from_rows([(0, 0, 1, 0, 0.5, 0), (0, 1, 1, 1, 0, 0), (1, 0, 1, 1, 0, 0), (1, 1, 1, 1, 0, 0)], [1, 0])
     close([pg.optimum(mdp, pg.AverageReward(tau)).value for tau in (0.1, 1)], [0.5, math.log(2)])
+
+
+def stay_or_leave(stay):
+    return from_rows([(0, 0, 1, 0, stay, False), (0, 1, 1, 0, 0, True)], [1])
+
+
+def test_lingering_for_free_makes_the_soft_total_infinite(lake):
+    """Leaving with chance p earns about τ (1 + log 1/p). So does a round trip whose rewards cancel."""
+    round_trip = from_rows([(0, 0, 1, 1, 1, 0), (0, 1, 1, 0, 0, 1), (1, 0, 1, 0, -1, 0), (1, 1, 1, 0, -5, 1)], [1, 0])
+    for mdp, entropy in [(stay_or_leave(0), 0.1), (lake, 0.01), (round_trip, 0.1)]:
+        with pytest.raises(pg.InputError, match="infinite"):
+            pg.optimum(mdp, pg.AverageValue(1, entropy=entropy))
+
+
+@pytest.mark.parametrize("cost", [1, 1e-3, 1e-8])
+def test_lingering_at_a_cost_has_a_soft_optimum(cost):
+    """v = τ log(exp((v − cost) / τ) + 1), so v = −τ log(1 − exp(−cost / τ))."""
+    best = pg.optimum(stay_or_leave(-cost), pg.AverageValue(1, entropy=0.1))
+    close(best.value, -0.1 * math.log(-math.expm1(-cost / 0.1)), 1e-9)
