@@ -10,6 +10,7 @@ from pgtorch.agents.loop import Record, joined, trainable
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.metrics import AverageValue
 from pgtorch.policies import is_table
+from pgtorch.scale import unit_of
 
 _LARGEST_GROWTH = 1e15
 
@@ -101,7 +102,9 @@ def _flat(parts: tuple[Tensor, ...]) -> Tensor:
 
 
 def _conjugate_gradients(times: Any, target: Tensor, iterations: int) -> Tensor:
-    solution, residual, direction = torch.zeros_like(target), target, target
+    unit = float(unit_of(target.abs().max().item()))
+    solution = torch.zeros_like(target)
+    residual = direction = target / unit
     size = first = residual @ residual
     for _ in range(iterations):
         if size <= 1e-20 * first or not (curvature := direction @ (image := times(direction))) > 0:
@@ -109,4 +112,4 @@ def _conjugate_gradients(times: Any, target: Tensor, iterations: int) -> Tensor:
         solution, residual = solution + size / curvature * direction, residual - size / curvature * image
         size, previous = residual @ residual, size
         direction = residual + size / previous * direction
-    return solution
+    return unit * solution

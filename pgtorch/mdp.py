@@ -244,6 +244,15 @@ class TabularMDP:
         """The current numbers, normalised, without derivatives."""
         return self._tabulate() if self.live else self.derived(TabularMDP._tabulate)
 
+    def snapshot(self, unit: float = 1.0) -> Self:
+        """The model as it is now, for a result that is computed later. Its rewards are counted in `unit`."""
+        if not self.live and unit == 1:
+            return self
+        table, now = self.table, copy.copy(self)
+        now._numbers = _Numbers(table.probability), _Numbers(table.reward / unit), _Numbers(table.initial)
+        now.live, now._derived = False, {}
+        return now
+
     def derived(self, build: Callable[["TabularMDP"], Result]) -> Result:
         """`build(self)`, computed once. The continuing task shares it, so it must not depend on `restarts`."""
         if build not in self._derived:

@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from pgtorch.scale import norm
+
 
 def half_width(samples: Any) -> Any:
     """Half of Student's 95% interval for the mean over the first axis; 0 for a single sample."""
     n = len(samples)
     if n < 2:
         return np.zeros(np.shape(samples)[1:])
-    return stdtrit(n - 1, 0.975) * np.std(samples, axis=0, ddof=1) / np.sqrt(n)
+    return stdtrit(n - 1, 0.975) * norm(samples - np.mean(samples, 0), 0) / np.sqrt(n * (n - 1))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from pgtorch.estimators.moments import reinforce_moments
 from pgtorch.estimators.reinforce import default_horizon, reinforce
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue, Metric, discount_of
+from pgtorch.scale import unit_of
 from pgtorch.values import fixed_weights, policy_rewards, policy_transitions, state_values
 
 BATCHES = 100
@@ -76,6 +77,9 @@ def examine(
     generator: torch.Generator,
 ) -> Finding | None:
     """None if the true gradient is 0 to within rounding, so that no relative error exists."""
+    unit = unit_of([*mdp.table.reward, metric.entropy])  # every finding is relative, and squares must stay in range
+    mdp, metric = mdp.snapshot(unit), replace(metric, entropy=metric.entropy / unit)
+    options = {name: value / unit if name in ("baseline", "center") else value for name, value in options.items()}
     horizon, each = options.get("horizon", default_horizon(metric)), math.ceil(episodes / BATCHES)
     mean = reinforce_moments(mdp, pi, metric, **options).mean.numpy().ravel()
     truth = logit_gradient(lambda pi: metric(mdp, pi), pi).ravel()

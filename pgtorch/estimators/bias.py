@@ -1,20 +1,32 @@
 """A statistical test of any estimator against the exact gradient."""
 
+import copy
 import math
+import random
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from scipy.special import stdtr
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.estimators.significance import p_value_above_zero
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import Metric
+from pgtorch.scale import norm, unit_of
 from pgtorch.solver.chain import plain_policies
+
+_SHARED = (TabularMDP, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_FEWEST_EVENTS = 30  # calls that differ from the usual one, for a verdict of bias
+_UNREPEATABLE = (
+    "the estimator gave another result for the same generator, so it draws from elsewhere, or it learns through "
+    "state that cannot be copied. If it learns, this verdict is on its average over that learning."
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,26 @@ def logit_gradient(function: Callable[[Tensor], Tensor], pi: Tensor) -> Array:
     return through_softmax(pi, by_pi).numpy(force=True)
 
 
+def _as_it_stands(estimator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The estimator, copied for each call so that it learns nothing. Copies share worlds and random streams."""
+    copied: dict[int, Any] = {}
+    try:
+        copy.deepcopy(estimator, copied)
+    except (TypeError, RuntimeError, copy.Error):
+        return estimator  # if it then learns, its result will not repeat
+    parts = copied.get(id(copied), [])  # where `deepcopy` lists what it has copied
+    shared = {id(part): part for part in parts if isinstance(part, _SHARED) or hasattr(type(part), "np_random")}
+    return lambda *arguments, **options: copy.deepcopy(estimator, dict(shared))(*arguments, **options)
+
+
+def _rounding(objective: Callable[[Tensor], Tensor], pi: Tensor, truth: Array) -> float:
+    """The error that rounding may leave in a gradient: from the objective's size, and from the last bits of `pi`."""
+    jitter = torch.randn(4, *pi.shape, dtype=pi.dtype, generator=torch.Generator().manual_seed(0))
+    moved = max(norm(logit_gradient(objective, pi * (1 + 1e-14 * shift)) - truth) for shift in jitter)
+    undecided = norm((pi * (1 - pi)).numpy())
+    return float(10 * moved + 1e-13 * abs(objective(pi).item()) * undecided)
+
+
 def check_estimator(
     estimator: Callable[..., Tensor],
     mdp: TabularMDP,
@@ -78,29 +110,62 @@ def check_estimator(
     """Test whether the mean of `estimator`'s gradient, by tabular logits, is the exact gradient.
 
     Half of the `samples` calls choose the most suspicious direction. The other half, which are independent of
-    that choice, give one t-test along it, so an unbiased estimator fails with chance about 1 − `confidence`
+    that choice, give one test along it, so an unbiased estimator fails with chance at most about 1 − `confidence`
     however many logits there are. A relative bias under `tolerance` is allowed. The default generator is seeded.
+    An estimator that learns is judged as it stands, and is left unchanged.
     """
     pi, half = one_policy(mdp, pi), check_count("samples", samples, 20) // 2
-    confidence, tolerance = (check_number("confidence", confidence, 0.5, 1), check_number("tolerance", tolerance, 0))
+    confidence = check_number("confidence", confidence, 0.5, 1)
     generator = generator or torch.Generator().manual_seed(0)
-    truth = logit_gradient(lambda pi: metric(mdp, pi), pi).ravel()
-    scale = float(np.linalg.norm(truth))
-    scale = scale if scale > 1e-12 else 1.0
-    total, squares, direction, along = np.zeros_like(truth), 0.0, truth, []
+    estimator = _as_it_stands(estimator)
+    truth = logit_gradient(partial(metric, mdp), pi)
+    rounding = _rounding(partial(metric, mdp), pi, truth)
+    allowed = check_number("tolerance", tolerance, 0) * norm(truth) + rounding
+
+    def error(generator: torch.Generator) -> Array:
+        return (logit_gradient(lambda pi: estimator(mdp, pi, metric, generator=generator), pi) - truth).ravel()
+
+    def seeded_error() -> Array:
+        return error(torch.Generator().manual_seed(0))
+
+    first, untouched = seeded_error(), generator.get_state()
+    total, largest, sizes, along = np.zeros(truth.size), np.zeros(truth.size), np.zeros(2 * half), np.zeros(half)
+    direction, varies = total, False
     for call in range(2 * half):
-        error = logit_gradient(lambda pi: estimator(mdp, pi, metric, generator=generator), pi).ravel() - truth
-        if not np.isfinite(error).all():
+        latest = error(generator)
+        if not np.isfinite(latest).all():
             return BiasCheck(True, 0.0, confidence, math.inf, math.nan)
         if call == half:
-            direction = total / (np.linalg.norm(total) or 1)
+            direction = total / (norm(total) or 1)
         if call >= half:
-            along.append(error @ direction / scale)
-        total, squares = total + error, squares + error @ error
-    mean = total / (2 * half)
-    if truth.any() and np.abs(mean + truth).max() <= 1e-9 * np.abs(truth).max() and scale != 1:
-        raise InputError("every estimate was 0, as if no reward was ever met. Sample more, or use an easier world.")
-    noise = max(float(squares / (2 * half) - mean @ mean), 0) / (2 * half - 1)
-    t = (np.mean(along) - tolerance) / max(np.std(along, ddof=1) / math.sqrt(half), 1e-15)
-    p_value, bias = float(stdtr(half - 1, -t)), math.sqrt(max(float(mean @ mean) - noise, 0))
-    return BiasCheck(p_value < 1 - confidence, p_value, confidence, bias / scale, math.sqrt(noise) / scale)
+            along[call - half] = latest @ direction
+        sizes[call], total = norm(latest), total + latest
+        largest = latest if sizes[call] > norm(largest) else largest
+        varies = varies or not np.array_equal(latest, first)
+
+    if not np.array_equal(seeded_error(), first):
+        warnings.warn(_UNREPEATABLE, stacklevel=2)
+    unusual = len(sizes) - np.unique(sizes, return_counts=True)[1].max()
+    if sizes.max() <= allowed:
+        p_value = 1.0
+    elif not varies and torch.equal(generator.get_state(), untouched):  # it draws nothing, so its error is its bias
+        p_value = 0.0
+    else:
+        p_value = p_value_above_zero(along - allowed, min(along.min(), -abs(largest @ direction)) - allowed)
+        if not varies or (p_value < 1 - confidence and unusual < min(_FEWEST_EVENTS, half / 2)):
+            which = "nearly every" if varies else "every"
+            raise InputError(
+                f"{which} estimate was {'the same' if (first + truth.ravel()).any() else 0}, as if a reward was hardly "
+                "ever met, so there is no verdict. Sample more, or use an easier world."
+            )
+    scale = norm(truth) if norm(truth) > rounding else 1.0
+    bias, noise = _bias_and_noise(norm(total) / len(sizes), sizes)
+    return BiasCheck(p_value < 1 - confidence, p_value, confidence, float(bias / scale), float(noise / scale))
+
+
+def _bias_and_noise(mean: float, sizes: Array) -> tuple[float, float]:
+    """The two parts of the norm of the `mean` error, given the norm of each call's error."""
+    unit = unit_of(sizes)
+    mean_square = (mean / unit) ** 2
+    noise_square = max(np.mean((sizes / unit) ** 2) - mean_square, 0) / (len(sizes) - 1)
+    return unit * math.sqrt(max(mean_square - noise_square, 0)), unit * math.sqrt(noise_square)

@@ -61,12 +61,13 @@ def reinforce_moments(
     fixed weights, and no entropy bonus.
     """
     check_size(mdp)
+    mdp = mdp.snapshot()
     endless, given, pi = horizon == math.inf, pi, one_policy(mdp, pi)
     scheme = Scheme.of(metric, None if endless else horizon, trace_decay, discount_steps)  # type: ignore[arg-type]
     baseline = spread_over("baseline", 0.0 if baseline is None else baseline, (mdp.n_states,))
     center = float(spread_over("center", center, ())) if scheme.long_run else 0.0
     weights = metric.weights if isinstance(metric, AverageValue) and not scheme.long_run else "initial"
-    start = torch.as_tensor(fixed_weights(mdp, weights))[0]
+    start = torch.as_tensor(fixed_weights(mdp, weights))[0].detach().cpu()
     mdp = mdp.continuing() if scheme.long_run else mdp
     if endless:
         visits, q = _endless(mdp, pi, metric, scheme, start, discount_steps)

@@ -13,6 +13,7 @@ from pgtorch.estimators.reinforce import log_or_zero
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue, Metric
 from pgtorch.records.settings import Settings
+from pgtorch.scale import norm
 
 
 def is_logged(update: int) -> bool:
@@ -64,4 +65,4 @@ def rows_of(
 
 
 def _norm(vector: Array) -> float:
-    return float((vector * vector).sum() ** 0.5)
+    return float(norm(vector))

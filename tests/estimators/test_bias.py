@@ -1,11 +1,16 @@
+from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import pgtorch as pg
+from pgtorch.estimators.audit import examine, variants
 
-from support import two_steps, uniform
+from support import close, random_logits, random_mdp, two_steps, uniform
 
 
 def textbook(fault, episodes=32):
@@ -67,3 +72,79 @@ def test_false_alarms_come_at_the_stated_rate():
 def test_a_bare_assert_cannot_pass_by_accident():
     with pytest.raises(TypeError, match="biased"):
         assert check(textbook("no discount"), 20)
+
+
+def times(factor):
+    return lambda mdp, pi, metric, generator: factor * metric(mdp, pi)
+
+
+@pytest.mark.parametrize("metric", [pg.AverageValue(0.9), pg.AverageReward()])
+def test_a_tiny_gradient_is_still_a_gradient(metric):
+    mdp = pg.make_mdp("pgtorch/Chain-v0", {"length": 30})
+    verdicts = [pg.check_estimator(times(factor), mdp, uniform(mdp), metric, samples=20) for factor in (1, 0, -1)]
+    assert [verdict.biased for verdict in verdicts] == [False, True, True]
+    close([verdict.bias for verdict in verdicts], [0, 1, 2], 1e-9)
+    with pytest.raises(pg.InputError, match="every estimate was 0"):
+        pg.check_estimator(partial(pg.reinforce, episodes=1), mdp, uniform(mdp), pg.AverageValue(0.9), samples=20)
+
+
+def test_rounding_is_no_bias_where_every_action_is_as_good():
+    mdp = random_mdp(0, 6, 3, 4, rewards=[0.7])
+
+    def by_a_dense_solve(mdp, pi, metric, generator):
+        matrix = torch.eye(6) - 0.9 * pg.policy_transitions(mdp, pi)
+        return mdp.initial @ torch.linalg.solve(matrix, pg.policy_rewards(mdp, pi))
+
+    pi = random_logits(mdp).softmax(-1)
+    assert not pg.check_estimator(by_a_dense_solve, mdp, pi, pg.AverageValue(0.9), samples=20).biased
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 10**6), st.sampled_from([1e-100, 1e100, 1e-13, 1e160, 1e-200]), st.booleans())
+def test_the_scale_of_the_rewards_changes_no_verdict(seed, scale, discount_steps):
+    def verdicts(scale):
+        mdp, metric = random_mdp(seed, ending=0.1, rewards=[0, scale, -2 * scale]), pg.AverageValue(0.5)
+        pi, estimator = uniform(mdp), partial(pg.reinforce, episodes=64, discount_steps=discount_steps)
+        result = pg.check_estimator(estimator, mdp, pi, metric, samples=100)
+        assert result.biased != discount_steps
+        figures = [result.p_value, result.bias, result.noise]
+        for name, *case in variants(mdp, pi, metric, 3, [0.9]):
+            found = examine(name, mdp, pi, *case, 100, torch.Generator().manual_seed(0))
+            figures += [found.bias, found.episodes_needed, *found.sampled_bias, *found.sampled_variance]
+        return figures
+
+    close(verdicts(scale), verdicts(1), 1e-9, 1e-6)
+
+
+class Learning:
+    """Half the gradient at first, and all of it from its second call on."""
+
+    def __init__(self):
+        self.share, self.noise = 0.5, np.random.default_rng(0)
+
+    def __call__(self, mdp, pi, metric, *, generator):
+        share, self.share = self.share, 1.0
+        return (share + 0.1 * self.noise.normal()) * metric(mdp, pi)
+
+
+@pytest.mark.filterwarnings("ignore:the estimator gave another result")
+def test_an_estimator_that_learns_is_judged_as_it_stood_and_left_so():
+    estimator = Learning()
+    result = check(estimator, 100)
+    assert result.biased and result.bias == pytest.approx(0.5, abs=4 * result.noise) and estimator.share == 0.5
+
+
+def test_learning_that_cannot_be_held_still_is_warned_of():
+    hidden = Learning()
+    with pytest.warns(UserWarning, match="learns through state that cannot be copied"):
+        check(lambda *arguments, generator: hidden(*arguments, generator=generator), 20)
+
+
+def test_rare_rewards_raise_no_false_alarm(lake):
+    """One episode in 70 pays, so a check meets about three."""
+    generator, verdicts = torch.Generator().manual_seed(0), []
+    for _ in range(40):
+        with suppress(pg.InputError):
+            estimator, metric = partial(pg.reinforce, episodes=5), pg.AverageValue(0.9)
+            verdicts.append(pg.check_estimator(estimator, lake, uniform(lake), metric, samples=40, generator=generator))
+    assert len(verdicts) > 30 and not any(verdict.biased for verdict in verdicts)

@@ -131,3 +131,12 @@ def test_moments_keep_their_digits_as_a_bandit_saturates(rare):
         moments = pg.reinforce_moments(mdp, pi, pg.AverageValue(0.9), horizon=horizon)
         close(moments.mean / slope, [[1, -1]])
     close(moments.total_variance / (2 * rare * (1 - rare) * (1 + 2 * rare) ** 2), 1)
+
+
+def test_the_variance_is_that_of_the_model_at_the_call():
+    """One step that pays 2 or 0: ĝ is (1, −1) or 0, evenly."""
+    rewards = torch.tensor([2.0, 0.0], requires_grad=True)
+    mdp = pg.TabularMDP.from_outcomes([0, 0], [0, 1], [1, 1], [0, 0], rewards, [True, True], [1])
+    moments = pg.reinforce_moments(mdp, uniform(mdp), pg.AverageValue(0.9), horizon=math.inf)
+    rewards.data *= 10
+    close(moments.total_variance, 0.5)
