@@ -10,14 +10,14 @@ from pgtorch._runtime.compiled import Array
 
 
 def p_value_above_zero(samples: Array, unseen: float) -> float:
-    """A one-sided test by empirical likelihood, which allows for one more sample at `unseen` < 0.
+    """A one-sided test by empirical likelihood, which allows for half a sample more at `unseen` < 0.
 
     A t-test takes the samples' own spread for the truth. If rewards are rare and few happened to be met, that
     spread is far too small. Here the null hypothesis may put its missing weight on a value that was never drawn.
     """
-    values = np.append(samples, unseen)
-    if values.sum() <= 0:
+    values, counts = np.append(samples, unseen), np.append(np.ones(len(samples)), 0.5)
+    if counts @ values <= 0:
         return 0.5
     values = values / -values.min()
-    slope = brentq(lambda slope: (values / (1 + slope * values)).sum(), 0, 1 - 0.5 / len(values))
-    return float(ndtr(-math.sqrt(2 * max(np.log1p(slope * values).sum(), 0))))
+    slope = brentq(lambda slope: counts @ (values / (1 + slope * values)), 0, 1 - 0.25 / len(values))
+    return float(ndtr(-math.sqrt(2 * max(counts @ np.log1p(slope * values), 0))))
