@@ -5,7 +5,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
@@ -43,13 +42,13 @@ class EnvReinforce(Reinforce):
 
     def __init__(self, make_env: Callable[[], Env], *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._envs = SyncVectorEnv([make_env] * min(self.episodes, _COPIES), autoreset_mode=AutoresetMode.DISABLED)
-        if len({id(env.unwrapped) for env in self._envs.envs}) < self._envs.num_envs:
+        self._envs = [make_env() for _ in range(min(self.episodes, _COPIES))]
+        if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise InputError("make_env must make a new environment on each call.")
-        for env in self._envs.envs:
+        for env in self._envs:
             lift_time_limit(env)
-        self.n_states, self._first_state = discrete(self._envs.single_observation_space, "observations")
-        self.n_actions, self._first_action = discrete(self._envs.single_action_space, "actions")
+        self.n_states, self._first_state = discrete(self._envs[0].observation_space, "observations")
+        self.n_actions, self._first_action = discrete(self._envs[0].action_space, "actions")
 
     def _sample(
         self, mdp: Any, pi: Tensor, metric: Metric, scheme: Scheme, center: Array, generator: Generators
@@ -73,28 +72,32 @@ class EnvReinforce(Reinforce):
 
         Each copy plays a fixed number. Taking the first ones to finish would favour short episodes.
         """
-        envs, n = self._envs, self._envs.num_envs
+        envs, n = self._envs, len(self._envs)
         own, *seeds = map(int, np.random.SeedSequence(seed).generate_state(n + 1, np.uint64))
         random, cumulative = np.random.default_rng(own), pi.cumsum(-1)
         left = (self.episodes + np.arange(n)) // n
         trails: list[list[tuple[int, float]]] = [[] for _ in range(n)]
-        observations: Any = envs.reset(seed=seeds)[0]  # type: ignore[arg-type]
+        states = [self._state(env.reset(seed=seed)[0]) for env, seed in zip(envs, seeds, strict=True)]
         while left.any():
-            states = observations - self._first_state
-            if not 0 <= states.min() <= states.max() < self.n_states:
-                raise InputError(f"the environment gave an observation outside its space, among {observations}.")
-            actions = choose(cumulative[states], random.random(n))
-            observations, rewards, terminated, truncated, _ = envs.step(actions + self._first_action)
-            over = terminated | truncated
+            actions = choose(cumulative[states], random.random(n)).tolist()
             for i in np.flatnonzero(left):
-                trails[i].append((states[i] * self.n_actions + actions[i], rewards[i]))
-                ended = terminated[i] and not scheme.long_run
-                if ended or len(trails[i]) == scheme.horizon or (truncated[i] and not terminated[i]):
+                observation, reward, terminated, truncated, _ = envs[i].step(actions[i] + self._first_action)
+                trails[i].append((states[i] * self.n_actions + actions[i], float(reward)))
+                ended = terminated and not scheme.long_run
+                done = ended or len(trails[i]) == scheme.horizon or (truncated and not terminated)
+                if done:
                     pairs, paid = zip(*trails[i], strict=True)
                     yield np.array(pairs), np.array(paid), not ended
-                    trails[i], left[i], over[i] = [], left[i] - 1, True
-            if over.any():  # a reset is not a step: it takes no time and pays nothing
-                observations = envs.reset(options={"reset_mask": over})[0]
+                    trails[i] = []
+                    left[i] -= 1
+                # A reset is not a step: it takes no time and pays nothing.
+                states[i] = self._state(envs[i].reset()[0] if done or terminated else observation)
+
+    def _state(self, observation: Any) -> int:
+        state = int(observation) - self._first_state
+        if not 0 <= state < self.n_states:
+            raise InputError(f"the environment gave the observation {observation}, which is outside its space.")
+        return state
 
 
 def choose(cumulative: Array, u: Any) -> Array:

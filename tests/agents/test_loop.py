@@ -168,6 +168,20 @@ class TestThroughEnvStep:
             )
         assert len(seeds) == 16 and np.diff(sorted(seeds)).min() > 1000
 
+    def test_small_integers_and_ragged_infos_train_the_right_state(self):
+        class Narrow(gymnasium.Env):
+            observation_space, action_space = gymnasium.spaces.Discrete(100), gymnasium.spaces.Discrete(4)
+
+            def reset(self, *, seed=None, options=None):
+                return np.uint8(70), {}
+
+            def step(self, action):
+                return np.uint8(70), action, True, False, {"path": np.zeros(action)}
+
+        Narrow.observation_space.dtype = np.dtype(np.uint8)
+        found = gradient(lambda pi: pg.EnvReinforce(Narrow)(None, pi, pg.AverageValue(0.9)), torch.zeros(100, 4))
+        assert found.any(-1).nonzero().tolist() == [[70]]
+
     def test_extreme_draws_choose_no_impossible_action(self):
         assert choose(np.cumsum([0, 0.5, 0.5, 0]), [0, np.nextafter(1, 0)]).tolist() == [1, 2]
 
