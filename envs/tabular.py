@@ -1,5 +1,6 @@
 """Any MDP as a Gymnasium environment, which steps from the table that the solver reads."""
 
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.errors import InputError
+from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import TabularMDP
 
 #: The colour of each kind of cell.
@@ -24,10 +25,23 @@ def paint(cells: Array) -> Array:
     return np.select([cells[..., None] == cell for cell in COLOURS], list(COLOURS.values())).astype(np.uint8)
 
 
+def _toy_text_table(mdp: TabularMDP) -> dict[int, dict[int, list[tuple[float, int, float, bool]]]]:
+    table, n = mdp.table, mdp.n_actions
+    columns = table.probability, table.next_state, table.reward, table.terminated
+    outcomes = list(zip(*(column.tolist() for column in columns), strict=True))
+    by_pair = [outcomes[first:stop] for first, stop in zip(table.starts, table.starts[1:], strict=False)]
+    return {s: dict(enumerate(by_pair[s * n : s * n + n])) for s in range(mdp.n_states)}
+
+
+def _cumulative_start(mdp: TabularMDP) -> Array:
+    return np.cumsum(mdp.table.initial)
+
+
 class TabularEnv(gymnasium.Env[int, int]):
     """Observations are states and actions are actions, both from 0. There is no time limit.
 
     It renders as `ansi` or `rgb_array`: as its grid if it has one, and otherwise as rows of states.
+    `reset(options={"state": s})` starts in state s.
     """
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
@@ -38,25 +52,32 @@ class TabularEnv(gymnasium.Env[int, int]):
         self.mdp, self.render_mode = mdp, render_mode
         self.observation_space: Any = Discrete(mdp.n_states)
         self.action_space: Any = Discrete(mdp.n_actions)
-        self.initial_state_distrib = mdp.table.initial
-        self._starts = np.cumsum(self.initial_state_distrib)
         self.s = 0
 
-    @cached_property
+    @property
+    def initial_state_distrib(self) -> Array:
+        return self.mdp.table.initial
+
+    @property
     def P(self) -> dict[int, dict[int, list[tuple[float, int, float, bool]]]]:
         """The table in toy_text's form: P[s][a] lists (probability, next state, reward, terminated)."""
-        table, n = self.mdp.table, self.mdp.n_actions
-        columns = table.probability, table.next_state, table.reward, table.terminated
-        outcomes = list(zip(*(column.tolist() for column in columns), strict=True))
-        by_pair = [outcomes[first:stop] for first, stop in zip(table.starts, table.starts[1:], strict=False)]
-        return {s: dict(enumerate(by_pair[s * n : s * n + n])) for s in range(self.mdp.n_states)}
+        return self.mdp.snapshot().derived(_toy_text_table)
+
+    def _draw_start(self) -> int:
+        return self._draw(self.mdp.snapshot().derived(_cumulative_start))
 
     def _draw(self, cumulative: Array) -> int:
         return int(np.searchsorted(cumulative, self.np_random.random() * cumulative[-1], side="right"))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
-        self.s = self._draw(self._starts)
+        others = dict(options or {})
+        if "state" in others:
+            self.s = check_count("the option state", others.pop("state"), 0, self.mdp.n_states - 1)
+        else:
+            self.s = self._draw_start()
+        if others:
+            warnings.warn(f"`reset` takes the option state alone, and ignores {list(others)}.", stacklevel=2)
         return self.s, {}
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
@@ -67,7 +88,7 @@ class TabularEnv(gymnasium.Env[int, int]):
         outcome = first + self._draw(table.probability[first:stop].cumsum())
         self.s, ended = int(table.next_state[outcome]), bool(table.terminated[outcome])
         if ended and self.mdp.restarts:
-            self.s, ended = self._draw(self._starts), False
+            self.s, ended = self._draw_start(), False
         return self.s, float(table.reward[outcome]), ended, False, {}
 
     @cached_property

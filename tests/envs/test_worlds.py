@@ -121,3 +121,14 @@ def test_a_garnet_has_its_branching_and_its_seed():
     first, same, other = (pg.make_mdp("pgtorch/Garnet-v0", {"seed": s, "branching": 7}).to_arrays() for s in (1, 1, 2))
     assert np.all((first.transitions > 0).sum(-1).numpy() == 7)
     assert torch.equal(first.transitions, same.transitions) and not torch.equal(first.rewards, other.rewards)
+
+
+def test_an_environment_follows_a_trained_model_and_starts_where_it_is_told():
+    initial, rewards = torch.tensor([1.0, 0], requires_grad=True), torch.zeros(2, 1, requires_grad=True)
+    env = pg.TabularEnv(pg.TabularMDP.from_arrays([[[1, 0]], [[0, 1]]], rewards, initial))
+    assert env.reset()[0] == env.P[0][0][0][2] == 0
+    initial.data, rewards.data = initial.data.flip(0), rewards.data + 3
+    assert (env.reset()[0], env.P[0][0][0][2], env.initial_state_distrib[1]) == (1, 3, 1)
+    assert env.reset(options={"state": 0})[0] == env.step(0)[0] == 0
+    with pytest.raises(pg.InputError, match="from 0 to 1"):
+        env.reset(options={"state": 2})
