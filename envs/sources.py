@@ -5,18 +5,21 @@ import importlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import wrappers
 
 from pgtorch.envs import minigrid
 from pgtorch.envs.explore import Numbered, explore
 from pgtorch.envs.files import read_arrays, read_map
 from pgtorch.envs.tabular import TabularEnv
+from pgtorch.envs.tours import tour
 from pgtorch.envs.toy_text import Env, NoModel, discrete, read_table
 from pgtorch.envs.verify import verify
 from pgtorch.errors import InputError, check_count
@@ -31,6 +34,7 @@ _PASSIVE = (
     wrappers.RecordEpisodeStatistics,
     wrappers.RecordVideo,
     wrappers.RenderCollection,
+    wrappers.HumanRendering,
 )
 
 
@@ -61,11 +65,9 @@ def make_mdp(source: str | os.PathLike[str] | Env, env_kwargs: Mapping[str, Any]
     if isinstance(source, gymnasium.Env):
         if env_kwargs:
             raise InputError("env_kwargs apply to an id or a map, not to an environment that is already made.")
-        generator = source.np_random
-        try:
-            mdp, _, note = _model(source, str(source.spec.id if source.spec else type(source.unwrapped).__name__), 0)
-        finally:
-            source.np_random = generator
+        name = source.spec.id if source.spec else type(source.unwrapped).__name__
+        with _borrowed(source):
+            mdp, _, note = _model(source, name, 0)
     else:
         world = open_world(source, env_kwargs or {})
         mdp, note = world.mdp, world.note
@@ -97,7 +99,7 @@ def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any]) ->
     if os.path.isfile(name):
         raise InputError(f"{name} is not a kind of file that holds a world: use {', '.join(_MAPS)} or .npz.")
 
-    own, seed = dict(kwargs), 0
+    own, seed = {key: value for key, value in kwargs.items() if key != "render_mode"}, 0
     if name.startswith(("MiniGrid-", "BabyAI-")):
         _import_minigrid()
         seed = check_count("seed", own.pop("seed", 0), 0)
@@ -107,7 +109,8 @@ def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any]) ->
             raise InputError(f"{key} of {name} must be true or false, not the text {own[key]!r}.")
     if "map_name" in kwargs and kwargs["map_name"] is None and kwargs.get("desc") is None:
         del kwargs["map_name"]  # FrozenLake has drawn a map, and each new instance would draw another
-        own = kwargs = {**kwargs, "desc": ["".join(row) for row in env.get_wrapper_attr("desc").astype(str)]}
+        del own["map_name"]
+        own["desc"] = kwargs["desc"] = ["".join(row) for row in env.get_wrapper_attr("desc").astype(str)]
     mdp, numbered, note = _model(env, name, seed)
 
     def make_env(**options: Any) -> Env:
@@ -144,6 +147,21 @@ def _make(env_id: str, kwargs: dict[str, Any], name: str) -> Env:
         raise InputError(f"cannot make {name}: {cause}") from error
 
 
+@contextmanager
+def _borrowed(env: Env) -> Iterator[None]:
+    """Step `env` without drawing it, and with a generator of its own, so that the user's stays as it was."""
+    settings = vars(env.unwrapped)
+    own = {"render_mode": None, "_np_random": np.random.default_rng(0), "_np_random_seed": 0}
+    before = {name: settings[name] for name in own if name in settings}
+    settings.update(own)
+    try:
+        yield
+    finally:
+        for name in own:
+            del settings[name]
+        settings.update(before)
+
+
 def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered | None, str]:
     """The MDP if it can be had, the numbering of its states if it was explored, and a note for the user."""
     layer: Any = env
@@ -158,7 +176,7 @@ def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered 
             return layer.mdp, None, ""
         _check_interface(env.unwrapped)
         if not hiding and "P" in dir(layer):
-            mdp = read_table(env)
+            mdp = read_table(layer)
             verify(layer, mdp, "its table P does not match its `step`")
             return mdp, None, ""
         if hiding and (env.has_wrapper_attr("P") or minigrid.is_minigrid(env)):
@@ -168,7 +186,7 @@ def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered 
             )
         numbered = minigrid.NumberedMinigrid(env, seed) if minigrid.is_minigrid(env) else Numbered(layer)
         mdp = explore(numbered)
-        verify(numbered, mdp, "it is random, or its observations hide part of its state")
+        tour(verify(numbered, mdp, "it is random, or its observations hide part of its state"))
         return mdp, numbered, minigrid.NOTE.format(seed=seed) if minigrid.is_minigrid(env) else ""
     except NoModel as error:
         return None, None, f"{name} has no exact model: {error}"
@@ -178,8 +196,8 @@ def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered 
 
 def _check_interface(env: Env) -> None:
     first = env.reset()
-    discrete(env.action_space, "actions")  # refuse other actions before one is tried
-    if not (isinstance(first, tuple) and isinstance(first[-1], dict)) or len(env.step(env.action_space.sample())) != 5:
+    action = discrete(env.action_space, "actions")[1]
+    if not (isinstance(first, tuple) and isinstance(first[-1], dict)) or len(env.step(action)) != 5:
         raise InputError(
             "it follows the old Gym interface. `reset` must return (observation, info), and `step` "
             "(observation, reward, terminated, truncated, info)."

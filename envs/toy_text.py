@@ -33,7 +33,7 @@ def read_table(env: Env) -> TabularMDP:
     for s, a in np.ndindex(n_states, n_actions):
         try:
             listed = table[s + first_state][a + first_action]
-            outcomes += [(s, a, p, following - first_state, r, end) for p, following, r, end in listed]
+            outcomes += [(s, a, p, float(following) - first_state, r, end) for p, following, r, end in listed]
         except (LookupError, TypeError, ValueError):
             raise NoModel(f"P[{s}][{a}] is not a list of (probability, next state, reward, terminated).") from None
     mdp = TabularMDP.from_outcomes(*np.array(outcomes).reshape(-1, 6).T, _initial(env, n_states, first_state))  # type: ignore[call-arg]

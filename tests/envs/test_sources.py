@@ -148,3 +148,52 @@ def test_the_old_gym_interface_is_named():
 
     with pytest.raises(pg.InputError, match="old Gym interface"):
         pg.make_mdp(Old())
+
+
+class Ring(gymnasium.Env):
+    """Action 1 moves on and action 0 slides back two, so random steps never get round. The last cell pays."""
+
+    observation_space, action_space = Discrete(26), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell, self.visited = 0, set()
+        return 0, {}
+
+    def pays(self):
+        return self.cell == 25
+
+    def step(self, action):
+        self.cell = (self.cell + 1) % 26 if action else max(self.cell - 2, 0)
+        reward = float(self.pays())
+        self.visited.add((self.cell, action))
+        return self.cell, reward, False, False, {}
+
+
+@pytest.mark.parametrize(
+    "pays",
+    [
+        lambda self: self.cell == 25 and (25, 1) not in self.visited,  # the first time only
+        lambda self: self.cell == 25 and (21, 0) in self.visited,  # only after a detour, which no shortest route takes
+        lambda self: self.cell == 25 and (21, 0) not in self.visited,
+    ],
+)
+def test_hidden_state_far_from_the_start_is_found(pays):
+    # The honest ring is best played by sliding back from the last cell, which pays every third step.
+    close(pg.optimum(pg.make_mdp(Ring()), pg.AverageValue(0.99)).value, 0.99**24 / (1 - 0.99**3))
+    with pytest.raises(pg.InputError, match="hide part of its state"):
+        pg.make_mdp(type("Hiding", (Ring,), {"pays": pays})())
+
+
+def test_reading_an_environment_draws_nothing_and_leaves_its_random_state():
+    def draws(env):
+        return env.np_random_seed, env.np_random.random(), [env.action_space.sample() for _ in range(20)]
+
+    read, twin = gymnasium.make("FrozenLake-v1").unwrapped, gymnasium.make("FrozenLake-v1").unwrapped
+    for env in (read, twin):
+        env.reset(seed=5)
+        env.action_space.seed(5)
+    read.render_mode, read.render = "human", lambda: pytest.fail("it rendered")
+    pg.make_mdp(read)
+    assert read.render_mode == "human" and draws(read) == draws(twin)
+    assert open_world("FrozenLake-v1", {"render_mode": "human"}).make_env().render_mode is None

@@ -1,0 +1,91 @@
+"""A search for hidden state, steered by the deterministic model that is being checked.
+
+Random steps seldom reach a far state, and hardly ever twice. But what an observation leaves out is typically a
+reward that is paid once, or a key that opens a door, and those show only on a second visit or by another route.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from pgtorch.envs.verify import Witness
+
+# The budget of each part, in steps. Looking at a pair in a search costs a fiftieth of one.
+_STEPS, _STEPS_PER_PAIR, _LOOK = 200_000, 20, 0.02
+
+
+class _Guide:
+    def __init__(self, witness: Witness) -> None:
+        mdp = witness.mdp
+        self.witness, self.random, self.budget = witness, random.Random(0), 0.0
+        self.following = np.where(mdp.terminated, -1, mdp.next_state).tolist()
+        self.actions = list(range(mdp.n_actions))
+
+    def refill(self) -> None:
+        self.budget = _STEPS + _STEPS_PER_PAIR * len(self.following)
+
+    def take(self, wanted: Collection[int]) -> int | None:
+        """Take the nearest `wanted` pair, by one of the shortest routes, unless this episode cannot."""
+        route = [] if self.witness.over else self._route(wanted)
+        for pair in route:
+            if self.witness.over:  # the environment has a time limit of its own
+                return None
+            self.witness.step(pair % len(self.actions))
+        self.budget -= len(route)
+        return route[-1] if route else None
+
+    def _route(self, wanted: Collection[int]) -> list[int]:
+        n, queue, arrival = len(self.actions), [self.witness.state], {self.witness.state: -1}
+        self.random.shuffle(self.actions)
+        for state in queue:
+            self.budget -= _LOOK * n
+            for action in self.actions:
+                pair = state * n + action
+                if pair in wanted:
+                    route = [pair]
+                    while arrival[route[-1] // n] >= 0:
+                        route.append(arrival[route[-1] // n])
+                    return route[::-1]
+                if self.following[pair] >= 0 and self.following[pair] not in arrival:
+                    arrival[self.following[pair]] = pair
+                    queue.append(self.following[pair])
+        return []
+
+    def cover(self, pairs: Collection[int]) -> set[int]:
+        """Take as many of `pairs` as this episode can, and return those."""
+        left = set(pairs)
+        while self.budget > 0 and (pair := self.take(left)) is not None:
+            left.remove(pair)
+        return set(pairs) - left
+
+
+def tour(witness: Witness) -> None:
+    """Show `witness` every pair twice within an episode, and those that pay or end by several routes."""
+    guide, mdp = _Guide(witness), witness.mdp
+    kinds = list(zip(mdp.table.reward.tolist(), mdp.terminated.tolist(), strict=True))
+    onward = np.flatnonzero(~mdp.terminated).tolist()
+    entered = {int(mdp.table.initial.argmax()), *mdp.next_state[onward].tolist()}
+    notable = [pair for pair, kind in enumerate(kinds) if any(kind) and pair // mdp.n_actions in entered]
+    frequency = Counter(kinds)
+    notable.sort(key=lambda pair: frequency[kinds[pair]])  # a goal matters more than one more cost of a step
+
+    guide.refill()
+    left = set(onward)
+    while left:
+        witness.reset()
+        if not (taken := guide.cover(left)):
+            break
+        left -= guide.cover(taken) | taken
+
+    guide.refill()
+    for pair in notable:
+        waypoints = [guide.random.choice(onward)] if onward else []
+        for before in ([], waypoints, onward if frequency[kinds[pair]] <= 2 * mdp.n_actions else waypoints):
+            if guide.budget <= 0:
+                return
+            witness.reset()
+            guide.cover(before)
+            guide.take([pair])
+            guide.take([pair])
