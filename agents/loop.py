@@ -15,7 +15,7 @@ from pgtorch.estimators.reinforce import Tally
 from pgtorch.estimators.sampling import Generators
 from pgtorch.metrics import AverageValue, Metric, discount_of
 from pgtorch.planning.advantages import advantages
-from pgtorch.policies import is_table
+from pgtorch.policies import MLPPolicy, SoftmaxPolicy
 from pgtorch.values import discounted_occupancy, stationary_distribution
 
 #: estimator(mdp, pi, metric, *, generator) returns a tensor to differentiate.
@@ -40,6 +40,7 @@ class Record:
     metric: Metric = field(repr=False)
     mdp: Any = field(repr=False)
     tally: Tally | None = field(default=None, repr=False)  # the sums behind a sampled gradient
+    model: Any = field(default=None, repr=False)  # `mdp` as it was, if it can change
 
     @cached_property
     def advantages(self) -> Tensor:
@@ -68,7 +69,7 @@ class Record:
     def _model(self) -> Any:
         if self.mdp is None:
             raise InputError("advantages need a model, or an estimator that samples them, such as REINFORCE.")
-        return self.mdp
+        return self.mdp if self.model is None else self.model
 
 
 def trainable(policy: nn.Module) -> list[nn.Parameter]:
@@ -99,7 +100,12 @@ def measure(
     gradient = gradient_of(parameters)
     if not gradient.sum().isfinite():
         raise RunError(f"training diverged: the gradient at update {update} is not finite.")
-    return Record(update, pi.detach(), objective.detach(), gradient, metric, mdp, getattr(estimator, "tally", None))
+    record = Record(
+        update, pi.detach().clone(), objective.detach(), gradient, metric, mdp, getattr(estimator, "tally", None)
+    )
+    if getattr(mdp, "live", False):  # advantages are found when they are read, and the model may be trained by then
+        record.model = mdp.snapshot()
+    return record
 
 
 def apply(update: Update, policy: nn.Module, record: Record) -> None:
@@ -146,10 +152,12 @@ def ascend(
     ):
         raise InputError("the optimiser holds none of this policy's parameters. Make it from policy.parameters().")
     if update is None:
-        options = adam_defaults(estimator is exact, is_table(policy), metric.entropy)
+        options = adam_defaults(estimator is exact, type(policy), metric.entropy)
         update = torch.optim.Adam(trainable(policy), maximize=True, **options)
 
     def step(number: int) -> Record:
+        if isinstance(update, torch.optim.Optimizer):
+            update.zero_grad()  # it may hold more than the policy's parameters
         record = measure(mdp, policy, metric, estimator, generator, number)
         apply(update, policy, record)
         return record
@@ -157,12 +165,15 @@ def ascend(
     return (step(number) for number in range(check_count("updates", updates, 0)))
 
 
-def adam_defaults(is_exact: bool, tabular: bool, entropy: float) -> dict[str, Any]:
+def adam_defaults(is_exact: bool, policy: type[nn.Module], entropy: float) -> dict[str, Any]:
     """Adam's settings, where they differ from PyTorch's.
 
     On the way to a deterministic optimum, exact gradients shrink faster than PyTorch's Adam forgets the old
     ones, and it stalls. A short memory and a tiny ε keep its steps whole.
     """
+    tabular = policy.forward is SoftmaxPolicy.forward
+    if issubclass(policy, MLPPolicy) and not is_exact:
+        return {"lr": 0.005}  # each logit sums the steps of many weights, and noise would soon saturate it
     if is_exact and tabular and not entropy:
         return {"lr": 0.1, "betas": (0.9, 0.9), "eps": 1e-30}
     return {"lr": 0.1 if is_exact and tabular else 0.05}

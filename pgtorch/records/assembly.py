@@ -22,6 +22,7 @@ from pgtorch.metrics import AverageReward, AverageValue, Metric
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
 from pgtorch.records.settings import Settings
 
+_POLICIES = {"table": SoftmaxPolicy, "linear": LinearSoftmaxPolicy, "mlp": MLPPolicy}
 _OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD, "natural": NaturalGradient}
 
 
@@ -54,7 +55,7 @@ def resolve(settings: Settings, world: World) -> Settings:
             raise InputError(f"{key} does not belong in optimizer_kwargs: runs maximise, at the rate given by lr.")
     defaults: dict[str, Any] = {}
     if settings.optimizer == "adam":
-        defaults = adam_defaults(is_exact, is_table, settings.entropy)
+        defaults = adam_defaults(is_exact, _POLICIES[settings.policy], settings.entropy)
     elif settings.optimizer == "sgd":
         defaults = {"lr": 1.0 if is_table else 0.1}
     elif settings.optimizer == "natural":
@@ -113,7 +114,8 @@ def _estimator(settings: Settings, world: World) -> Estimator:
         kind = functools.partial(EnvReinforce, world.make_env) if steps_env(settings, world) else Reinforce
         return _made("gradient", settings.gradient, kind, *sampling.values(), **settings.gradient_kwargs)  # type: ignore[no-any-return]
     own = _load(settings.gradient)
-    wanted = {name: value for name, value in sampling.items() if name in inspect.signature(own).parameters and value}
+    accepted = inspect.signature(own).parameters
+    wanted = {name: value for name, value in sampling.items() if name in accepted and value is not None}
     return _instance("gradient", settings.gradient, own, wanted | settings.gradient_kwargs, 3, generator=None)  # type: ignore[no-any-return]
 
 

@@ -217,3 +217,35 @@ def test_parts_that_would_train_nothing_are_named(grid):
     for call in (lambda: pg.optimum("FrozenLake-v1", metric), lambda: metric("FrozenLake-v1", uniform(grid))):
         with pytest.raises(pg.InputError, match="make_mdp"):
             call()
+
+
+def test_an_optimiser_may_hold_more_than_the_policy(grid):
+    policy, b = pg.SoftmaxPolicy(25, 5), torch.zeros((), dtype=torch.float64, requires_grad=True)
+
+    def estimator(mdp, pi, metric, *, generator):
+        return metric(mdp, pi) - (b - 3) ** 2
+
+    trained(
+        grid, pg.AverageValue(0.9), 50, policy, estimator=estimator, update=torch.optim.SGD([policy.logits, b], 0.25)
+    )
+    close(b, 3)
+
+
+def test_a_record_keeps_the_policy_and_the_model_that_it_saw():
+    class Direct(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pi = torch.nn.Parameter(torch.full((1, 2), 0.5).double())
+
+        def forward(self):
+            return self.pi
+
+    def meddle(policy, record):
+        policy.pi.copy_(torch.tensor([[1, 0]]))
+        rewards.mul_(10)
+
+    rewards = torch.tensor([[2.0, 0]], requires_grad=True)
+    mdp = pg.TabularMDP.from_arrays(np.ones((1, 2, 1)), rewards)
+    (record,) = pg.ascend(mdp, Direct(), pg.AverageValue(0.5), updates=1, update=meddle)
+    close(record.pi, 0.5)
+    close(record.advantages, [[1, -1]])
