@@ -1,6 +1,7 @@
 """Reading text and replacing files, in the one way that the whole package does."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +37,27 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _spare(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}-newer")
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Replace a file that people open. While a program such as Excel holds it, the content waits beside it."""
+    with replacing(_spare(path)) as file:
+        file.write(content)
+    try:
+        os.replace(_spare(path), path)
+    except PermissionError:
+        warnings.warn(
+            f"{path} is open in another program, so {_spare(path).name} has its latest content.", stacklevel=1
+        )
+
+
+def latest(path: Path) -> Path:
+    """Where `publish` last left a file's content."""
+    return _spare(path) if _spare(path).exists() else path
 
 
 def append(path: Path, content: bytes) -> None:

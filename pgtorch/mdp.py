@@ -5,6 +5,7 @@ whether the episode terminates. A *pair* numbers a state and an action as s·A +
 """
 
 import copy
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
@@ -252,6 +253,12 @@ class TabularMDP:
         now._numbers = _Numbers(table.probability), _Numbers(table.reward / unit), _Numbers(table.initial)
         now.live, now._derived = False, {}
         return now
+
+    def fingerprint(self) -> str:
+        """A digest of the outcomes and the start distribution, which saving and reading back keep."""
+        probability, reward, initial = (tensor.numpy(force=True) for tensor in self.tensors())
+        outcomes = np.stack([self.pair, self.next_state, self.terminated, probability, reward])[:, probability > 0]
+        return hashlib.sha256(np.append(outcomes, [*initial, self.restarts]).astype("<f8").tobytes()).hexdigest()
 
     def derived(self, build: Callable[["TabularMDP"], Result]) -> Result:
         """`build(self)`, computed once. The continuing task shares it, so it must not depend on `restarts`."""

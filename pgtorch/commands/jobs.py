@@ -11,7 +11,7 @@ import torch
 from pgtorch.cli import announcing_compilation
 from pgtorch.commands.report import warn_if_blind
 from pgtorch.disk import replacing
-from pgtorch.envs.sources import World, is_file, open_world
+from pgtorch.envs.sources import World, open_world
 from pgtorch.errors import InputError, RunError
 from pgtorch.mdp import TabularMDP
 from pgtorch.records import folder
@@ -65,10 +65,19 @@ def _check_same(path: Path, settings: Settings, world: World) -> None:
     stored, wanted = folder.read_config(path).flat(), settings.flat()
     stored["updates"] = max(stored["updates"], settings.updates)
     differing = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
-    if is_file(settings.env) and world.mdp and (saved := folder.read_world(path)) and not same_world(saved, world.mdp):
+    if not differing and world.mdp is not None and not _was_trained_in(path, settings, world, world.mdp):
         differing.append("world")
     if differing:
         raise InputError(f"{path} holds a run with another {differing[0]}. Choose another --out.")
+
+
+def _was_trained_in(path: Path, settings: Settings, world: World, mdp: TabularMDP) -> bool:
+    summary = folder.read_summary(path) or {}
+    if summary.get("world") == mdp.derived(TabularMDP.fingerprint):
+        return True
+    if saved := folder.read_world(path):
+        return same_world(saved, mdp)
+    return "world" not in summary and folder.history_fits(path, best_value(settings, world))
 
 
 def run(runs: Runs, shipped: TabularMDP | None = None) -> Outcomes:

@@ -16,7 +16,7 @@ from pgtorch.envs.sources import World, is_file, open_world
 from pgtorch.errors import InputError
 from pgtorch.records import folder
 from pgtorch.records.assembly import steps_env
-from pgtorch.records.saved import world_of
+from pgtorch.records.saved import same_world, world_of
 from pgtorch.records.settings import Settings
 from pgtorch.records.training import Stop, best_value, rehearse, train
 
@@ -58,6 +58,9 @@ def resume(out: Path, updates: int | None) -> int:
             f"{first} was recorded minimally and has no checkpoint; --config on its {folder.CONFIG} repeats it."
         )
     world = world_of(first, settings, real=settings.sampler == "env")
+    for path in list(runs)[1:]:
+        if world.mdp and (own := folder.read_world(path)) and not same_world(own, world.mdp):
+            raise InputError(f"{path / folder.WORLD} and {first / folder.WORLD} are not the same world.")
     return _follow(runs, world, best_value(settings, world), out)
 
 

@@ -16,11 +16,6 @@ from pgtorch.records.settings import Settings
 from pgtorch.scale import norm
 
 
-def is_logged(update: int) -> bool:
-    """Updates with two significant digits: each one to 100, every tenth to 1,000, and so on."""
-    return not str(update)[2:].strip("0")
-
-
 def is_pictured(update: int) -> bool:
     """Updates 0, 10, 100, 1,000, and so on."""
     return update == 0 or (update >= 10 and str(update).rstrip("0") == "1")

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -17,7 +17,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.disk import append, read_text, replacing
+from pgtorch.disk import latest, publish, read_text, replacing
 from pgtorch.envs.files import read_arrays, save_mdp
 from pgtorch.envs.sources import World
 from pgtorch.errors import InputError
@@ -78,16 +78,19 @@ def create(folder: Path, settings: Settings, world: World) -> None:
         write_config(folder, settings)
 
 
-def config_text(settings: Settings) -> str:
+def config_text(settings: Settings) -> bytes:
     try:
-        return tomli_w.dumps(settings.stored())
+        return tomli_w.dumps(settings.stored()).encode()
+    except UnicodeEncodeError as error:
+        text = error.object[error.object.rfind("\n", 0, error.start) + 1 :].partition("\n")[0]
+        raise InputError(f"{text} is not UTF-8, so it cannot be stored in {CONFIG}. Use another name.") from None
     except TypeError as error:
         raise InputError(f"these settings cannot be stored in {CONFIG}: {error}.") from None
 
 
 def write_config(folder: Path, settings: Settings) -> None:
     with replacing(folder / CONFIG) as file:
-        file.write(config_text(settings).encode())
+        file.write(config_text(settings))
 
 
 def read_config(folder: Path) -> Settings:
@@ -127,43 +130,69 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return summary
 
 
+def is_logged(update: int) -> bool:
+    """Updates with two significant digits: each one to 100, every tenth to 1,000, and so on."""
+    return not str(update)[2:].strip("0")
+
+
+def next_logged(update: int) -> int:
+    """The first logged update after this one."""
+    stride: int = 10 ** max(len(str(update)) - 2, 0)
+    return (update // stride + 1) * stride
+
+
 class MetricsFile:
     """`metrics.csv`. Rows from `first_update` on are dropped: a killed run may have logged past its checkpoint."""
 
     def __init__(self, folder: Path, first_update: int) -> None:
-        self._path = folder / METRICS
-        lines = read_text(self._path, 2**30).splitlines(True) if first_update and self._path.exists() else []
-        earlier = [line for line in lines[1:] if line.endswith("\n") and line.split(",")[0].isdigit()]
-        kept = lines[:1] + [line for line in earlier if int(line.split(",")[0]) < first_update]
-        if first_update and len(kept) < 2:
-            raise InputError(f"{self._path} is missing or has been rewritten, so the run's history would be lost.")
-        self._columns = kept[0].strip().split(",") if kept else None
-        self._kept: str | None = "".join(kept)
-        self._pending = ""
+        self._path, self._lines = folder / METRICS, []
+        if first_update:
+            history, update = read_metrics(folder), 0
+            for found in history.get("update", ()):
+                if found != update or update >= first_update:
+                    break
+                update = next_logged(update)
+            if update < first_update:
+                raise InputError(
+                    f"{self._path} has lost the row of update {update:,}, so the history would have a gap."
+                )
+            lines = read_text(latest(self._path), 2**30).split()
+            self._lines = lines[: 1 + int((history["update"] < first_update).sum())]
 
     def add(self, row: dict[str, Any]) -> None:
-        if self._columns is None:
-            self._columns = list(row)
-            self._pending += ",".join(row) + "\n"
-        self._pending += ",".join("" if row.get(name) is None else repr(row[name]) for name in self._columns) + "\n"
+        self._lines = self._lines or [",".join(row)]
+        self._lines.append(
+            ",".join("" if row.get(name) is None else repr(row[name]) for name in self._lines[0].split(","))
+        )
 
     def flush(self) -> None:
-        if self._kept is None:
-            append(self._path, self._pending.encode())
-        else:
-            with replacing(self._path) as file:
-                file.write((self._kept + self._pending).encode())
-        self._kept, self._pending = None, ""
+        publish(self._path, "".join(f"{line}\n" for line in self._lines).encode())
+
+
+def another_world(folder: Path) -> InputError:
+    return InputError(f"{folder / WORLD} is missing, or is not the world that the run was trained in.")
+
+
+def history_fits(folder: Path, best: float | None, update: int = -1, objective: Callable[[], float] = float) -> bool:
+    """For a run that stored no fingerprint of its world: whether it logged this optimum, and `objective` at `update`."""
+    history = read_metrics(folder)
+    if not history or best is None:
+        return True
+    logged, tolerance = history["objective"], 1e-9 * max(abs(best), abs(history["objective"][0]))
+    errors = [
+        logged[0] + history["gap"][0] - best,
+        *(value - objective() for value in logged[history["update"] == update]),
+    ]
+    return bool(np.abs(errors).max() <= tolerance)
 
 
 def read_metrics(folder: Path) -> dict[str, Array]:
     """The columns of `metrics.csv`, with NaN for an empty cell."""
-    path = folder / METRICS
+    path = latest(folder / METRICS)
     text = read_text(path, 2**30) if path.exists() else ""
-    if (folder / SUMMARY).exists():
-        text += "\n"
-    whole_lines = text[: text.rfind("\n") + 1].splitlines()
-    header, *rows = [row for row in csv.reader(whole_lines) if row] or [[]]
+    header, *rows = [row for row in csv.reader(text.splitlines()) if row] or [[]]
+    if rows and not text.endswith("\n") and (len(rows[-1]) < len(header) or not (folder / SUMMARY).exists()):
+        rows.pop()  # half a row
     try:
         table = np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(len(rows), len(header))
         if header and header[0] != "update":

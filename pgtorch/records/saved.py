@@ -17,7 +17,7 @@ from pgtorch.metrics import Metric
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
 from pgtorch.records import checkpoint
 from pgtorch.records.assembly import metric_of
-from pgtorch.records.folder import CHECKPOINT, WORLD, read_config, read_metrics, read_summary, read_world
+from pgtorch.records.folder import CHECKPOINT, WORLD, another_world, read_config, read_metrics, read_summary, read_world
 from pgtorch.records.settings import Settings
 
 
@@ -39,10 +39,13 @@ class Run:
 def load_run(folder: str | os.PathLike[str]) -> Run:
     """A run's config, world, policy and history, whether it has finished or not."""
     path = Path(folder)
-    config = read_config(path)
+    config, world = read_config(path), read_world(path)
     policy: nn.Module | None = None
     if (path / CHECKPOINT).exists():
-        state = checkpoint.load(path / CHECKPOINT)["policy"]
+        saved = checkpoint.load(path / CHECKPOINT)
+        if world is not None and saved.get("world") not in (None, world.fingerprint()):
+            raise another_world(path)
+        state = saved["policy"]
         if "logits" in state:
             policy = SoftmaxPolicy(*state["logits"].shape)
         elif "weights" in state:
@@ -51,7 +54,7 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
             hidden, n_actions = state["outer"].shape
             policy = MLPPolicy(state["features"], n_actions, hidden, torch.Generator())
         policy.load_state_dict(state)
-    return Run(config, read_world(path), policy, read_metrics(path), read_summary(path))
+    return Run(config, world, policy, read_metrics(path), read_summary(path))
 
 
 def trained_policy(folder: Path) -> tuple[Run, torch.Tensor]:
@@ -72,9 +75,14 @@ def world_of(folder: Path, settings: Settings, real: bool) -> World:
     if mdp is None and is_file(settings.env):
         raise InputError(f"{folder} has no {WORLD}, and {settings.env} may have changed since the run began.")
     world = open_world(settings.env, settings.env_kwargs)
-    if mdp is not None and (world.mdp is None or not same_world(mdp, world.mdp)):
-        raise InputError(f"{settings.env} is no longer the world that {folder} was trained in.")
-    return world
+    if mdp is None:
+        return world
+    if world.mdp is None or not same_world(mdp, world.mdp):
+        raise InputError(
+            f"the model in {folder / WORLD} is wrong for {settings.env}, or that is no longer the world that the run "
+            f"was trained in. {world.note}".rstrip()
+        )
+    return replace(world, mdp=mdp)
 
 
 def same_world(a: TabularMDP, b: TabularMDP) -> bool:

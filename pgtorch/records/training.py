@@ -15,7 +15,7 @@ from pgtorch.metrics import Metric
 from pgtorch.planning.iteration import optimum
 from pgtorch.records import checkpoint, folder
 from pgtorch.records.assembly import build_learner, metric_of, resolve
-from pgtorch.records.diagnostics import is_logged, is_pictured, rows_of
+from pgtorch.records.diagnostics import is_pictured, rows_of
 from pgtorch.records.settings import Settings
 from pgtorch.records.writer import RunWriter
 
@@ -62,7 +62,7 @@ def train(runs: Mapping[Path, Settings], world: World, best: float | None) -> Ge
                 writers = []
                 for path, settings in items[first : first + size]:
                     locks.enter_context(folder.locked(path))
-                    writers.append(RunWriter(path, settings, world, build_learner(settings, world)))
+                    writers.append(RunWriter(path, settings, world, build_learner(settings, world), best))
                 # Seeds that were killed between two of their checkpoints are at different updates.
                 for update in sorted({writer.update for writer in writers}, reverse=True):
                     team = [writer for writer in writers if writer.update == update]
@@ -100,7 +100,7 @@ def _train_team(writers: list[RunWriter], world: World, best: float | None, done
     for writer in writers:
         writer.begin()
     for update in range(writers[0].update, settings.updates):
-        shares, new = observe(update, is_logged(update))
+        shares, new = observe(update, folder.is_logged(update))
         for writer, row in zip(writers, new, strict=False):
             writer.log(row)
         if is_pictured(update) and not done:  # drawing every seed as it goes would outweigh their training

@@ -8,28 +8,39 @@ from typing import Any
 from torch import Tensor
 
 from pgtorch.agents.team import Learner
-from pgtorch.disk import replacing
+from pgtorch.disk import publish
 from pgtorch.envs.sources import World
 from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
 from pgtorch.records import checkpoint, folder
+from pgtorch.records.assembly import metric_of
 from pgtorch.records.settings import Settings
 
 
 class RunWriter:
     """Takes a locked folder up where its checkpoint left it. It changes nothing there before the first `save`."""
 
-    def __init__(self, path: Path, settings: Settings, world: World, learner: Learner) -> None:
+    def __init__(self, path: Path, settings: Settings, world: World, learner: Learner, best: float | None) -> None:
         self.path, self.settings, self.world, self.learner = path, settings, world, learner
         self.update, self.env_steps, self.dashboard = 0, 0, None
+        self.fingerprint = None if world.mdp is None else world.mdp.derived(TabularMDP.fingerprint)
         full = settings.record == "full"
         if full and (
             (path / folder.CHECKPOINT).exists() or (path / folder.SUMMARY).exists() or folder.read_metrics(path)
         ):
             state = checkpoint.load(path / folder.CHECKPOINT)
             self.update, self.env_steps = state["updates"], state["env_steps"]
-            if changed := [k for k, v in state["settings"].items() if k != "updates" and settings.stored().get(k) != v]:
+            then, now = state["settings"], settings.stored()
+            if changed := [key for key in then | now if key != "updates" and then.get(key) != now.get(key)]:
                 raise InputError(f"{changed[0]} in {path / folder.CONFIG} is no longer what the run was trained with.")
-            learner.load_state_dict(state)
+            if state.get("world", self.fingerprint) != self.fingerprint:
+                raise folder.another_world(path)
+            try:
+                learner.load_state_dict(state)
+            except RuntimeError:  # the policy has another shape
+                raise folder.another_world(path) from None
+            if "world" not in state and not folder.history_fits(path, best, self.update, self._objective):
+                raise folder.another_world(path)
             for name, part in ((settings.gradient, learner.estimator), (settings.optimizer, learner.update)):
                 if self.update and ":" in name and not isinstance(part, partial) and not hasattr(part, "state_dict"):
                     warnings.warn(f"{name} has no state_dict, so any state of its own starts afresh.", stacklevel=1)
@@ -40,6 +51,10 @@ class RunWriter:
             from pgtorch.records.dashboard import Dashboard  # light runs need not import TensorBoard
 
             self.dashboard = Dashboard(path, settings, self.update, world.note)
+
+    def _objective(self) -> float:
+        assert self.world.mdp is not None
+        return metric_of(self.settings)(self.world.mdp, self.learner.policy()).item()
 
     def begin(self) -> None:
         (self.path / folder.SUMMARY).unlink(missing_ok=True)
@@ -56,14 +71,16 @@ class RunWriter:
     def draw(self, pi: Tensor, final: bool = False) -> None:
         if not self.dashboard:
             return
+        import matplotlib.style
+
         from pgtorch.records.dashboard import png
         from pgtorch.records.pictures import pixels, plot_policy
 
-        picture = pixels(plot_policy(self.world.mdp, pi, self.settings.gamma))
+        with matplotlib.style.context("default"):  # the panels are cut at fixed places, whatever a matplotlibrc says
+            picture = pixels(plot_policy(self.world.mdp, pi, self.settings.gamma))
         self.dashboard.add_picture(self.update, picture, 1 if self.world.mdp is None else 3)
         if final:
-            with replacing(self.path / folder.PICTURE) as file:
-                file.write(png(picture))
+            publish(self.path / folder.PICTURE, png(picture))
 
     def flush(self) -> None:
         self.metrics.flush()
@@ -75,7 +92,9 @@ class RunWriter:
         self.flush()
         if self.dashboard:
             progress = {"updates": self.update, "env_steps": self.env_steps, "settings": self.settings.stored()}
-            checkpoint.save(self.path / folder.CHECKPOINT, progress | self.learner.state_dict())
+            checkpoint.save(
+                self.path / folder.CHECKPOINT, progress | {"world": self.fingerprint} | self.learner.state_dict()
+            )
 
     def finish(self, pi: Tensor, row: dict[str, Any], best: float | None) -> None:
         self.log(row)
@@ -84,7 +103,8 @@ class RunWriter:
             self.dashboard.finish(self.update)
         self.flush()
         results = {"updates": self.update, "env_steps": self.env_steps, "objective": row["objective"]}
-        extras = {"estimate": row.get("estimate"), "note": self.world.note}
+        extras = {"estimate": row.get("estimate"), "note": self.world.note or None, "world": self.fingerprint}
         folder.write_summary(
-            self.path, results | {"optimum": best, "gap": row["gap"]} | {k: v for k, v in extras.items() if v}
+            self.path,
+            results | {"optimum": best, "gap": row["gap"]} | {k: v for k, v in extras.items() if v is not None},
         )

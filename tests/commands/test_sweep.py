@@ -173,3 +173,28 @@ class TestPlot:
             ("--x env_steps", "no environment"),
         ]:
             assert run("plot", "runs", *words.split()) == 2 and message in capsys.readouterr().err
+
+
+def test_a_minimal_sweep_refuses_an_edited_map(capsys):
+    study = 'env = "maze.txt"\ninit_scale = 1\nupdates = 2\nrecord = "minimal"\nseeds = '
+    Path("maze.txt").write_text("S.X\n..G")
+    assert sweep(study + "1") == sweep(study + "2") == 0
+    Path("maze.txt").write_text("S..\n.XG")
+    assert sweep(study + "3") == 2 and "another world" in capsys.readouterr().err
+
+
+def test_an_estimate_of_zero_counts_in_the_mean(capsys):
+    Path("rare.py").write_text(
+        "import gymnasium\n"
+        "class Rare(gymnasium.Env):\n"
+        "    observation_space = action_space = gymnasium.spaces.Discrete(1)\n"
+        "    def reset(self, *, seed=None, options=None): super().reset(seed=seed); return 0, {}\n"
+        "    def step(self, action): return 0, float(self.np_random.random() < 0.3), True, False, {}\n"
+        "gymnasium.register('Rare-v0', Rare)\n"
+    )
+    assert (
+        sweep('env = "rare:Rare-v0"\ngradient = "reinforce"\nepisodes = 1\nupdates = 1\nseeds = 10\nrecord = "minimal"')
+        == 0
+    )
+    estimates = [float(row["estimate"]) for row in results()]
+    assert set(estimates) == {0, 1} and f"10/10  {np.mean(estimates):g} ±" in capsys.readouterr().out

@@ -1,4 +1,5 @@
 import errno
+import os
 import random
 import shutil
 import signal
@@ -160,3 +161,52 @@ def test_a_run_of_format_1_opens_and_resumes_without_its_map():
     assert run("train", "--resume", "moved", "--updates", 10) == run("evaluate", "moved") == 0
     assert run("train", "--config", "moved/config.toml", "--out", "whole") == 0
     close(pg.load_run("moved").history["objective"], pg.load_run("whole").history["objective"], 1e-9)
+
+
+def cut_the_history():
+    (path := Path("run/metrics.csv")).write_text("".join(path.read_text().splitlines(True)[:3]))
+
+
+def add_a_horizon():
+    (path := Path("run/config.toml")).write_text("horizon = 2\n" + path.read_text())
+
+
+def swap_the_world(layout):
+    return lambda: pg.save_mdp(pg.make_mdp("pgtorch/GridWorld-v0", {"layout": layout}), "run/world.npz")
+
+
+@pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.parametrize(
+    ("meddle", "name"),
+    [
+        (cut_the_history, "metrics.csv"),
+        (add_a_horizon, "config.toml"),
+        (swap_the_world("S../.XG"), "world.npz"),  # which has the same shape and optimum
+        (swap_the_world("S.G"), "world.npz"),
+    ],
+)
+def test_a_run_does_not_resume_on_another_problem(meddle, name, stored, capsys):
+    shutil.copytree(ROOT / "tests/records/format-1", "run")
+    if not stored:
+        assert run("train", "--resume", "run", "--updates", 6) == 0
+    meddle()
+    before = contents("run")
+    assert run("train", "--resume", "run", "--updates", 9) == 2
+    assert name in capsys.readouterr().err and contents("run") == before
+
+
+def test_a_csv_that_a_spreadsheet_holds_open_ends_no_run(monkeypatch, capsys):
+    """On Windows such a file can be neither written to nor replaced."""
+    assert run("train", "--updates", 9, "--out", "whole") == run("train", "--updates", 3, "--out", "run") == 0
+
+    def replace(source, target, really=os.replace):
+        if Path(target).name == "metrics.csv":
+            raise PermissionError(errno.EACCES, "Access is denied")
+        really(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("os.replace", replace)
+        assert run("train", "--resume", "run", "--updates", 6) == 0
+    assert "metrics-newer.csv" in capsys.readouterr().err and pg.load_run("run").history["update"][-1] == 6
+    assert run("train", "--resume", "run", "--updates", 9) == 0
+    assert same_run("whole", "run") and not Path("run/metrics-newer.csv").exists()
