@@ -4,13 +4,15 @@ import atexit
 import functools
 import gc
 import os
+import re
+import shlex
 import sys
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import tyro
 
@@ -24,12 +26,27 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
+def quoted(path: object) -> str:
+    """A path as one word of a command, for this system's shell. Windows's know double quotes only."""
+    word = str(path)
+    if sys.platform != "win32":
+        return shlex.quote(word)
+    return word if re.fullmatch(r"[\w.:/\\-]+", word) else f'"{word}"'
+
+
+def _print(text: object, stream: TextIO) -> None:
+    try:
+        print(printable(text), file=stream, flush=True)
+    except BrokenPipeError:  # a reader such as `head` has seen enough, which is no reason to lose a run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(text: object = "") -> None:
-    print(printable(text), flush=True)
+    _print(text, sys.stdout)
 
 
 def tell(text: object) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    _print(text, sys.stderr)
 
 
 def parse(options: type[Options], name: str, arguments: Sequence[str] | None) -> Options:

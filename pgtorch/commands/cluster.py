@@ -1,6 +1,6 @@
 """A sweep's batches on Dask."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,18 @@ def connected(address: str) -> Iterator[Any]:
         client = Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-    with client:
+    with client, client.as_current():
         yield client
 
 
-def run_batches(client: Any, batches: list[jobs.Runs]) -> Iterator[jobs.Outcomes]:
-    """Yield each batch's outcomes once its files are here. Dask runs a lost worker's batches again."""
-    from distributed import as_completed
+def run_batches(client: Any, batches: list[jobs.Runs], halted: Callable[[], bool]) -> Iterator[jobs.Outcomes]:
+    """Yield each batch's outcomes once its files are here. Dask runs a lost worker's batches again.
+
+    Once `halted()`, the workers save and send back what they have.
+    """
+    from distributed import Event, wait
+
+    halt = Event(client=client)
 
     firsts = [next(iter(batch.values())) for batch in batches]
     modules = {name.partition(":")[0] for s in firsts for name in (s.env, s.gradient, s.optimizer) if ":" in name}
@@ -39,15 +44,23 @@ def run_batches(client: Any, batches: list[jobs.Runs]) -> Iterator[jobs.Outcomes
     for batch, settings in zip(batches, firsts, strict=True):
         shipped = open_world(settings.env, settings.env_kwargs).mdp if is_file(settings.env) else None
         runs = [(each, jobs.pack(path)) for path, each in batch.items()]
-        futures[client.submit(partial(jobs.run_elsewhere, runs, shipped), pure=False)] = batch
-    for future in as_completed(list(futures), loop=client.loop):
+        futures[client.submit(partial(jobs.run_elsewhere, runs, shipped, halt.is_set), pure=False)] = batch
+    while futures:
+        if halted():
+            halt.set()
+        try:
+            future = wait(list(futures), timeout=0.2, return_when="FIRST_COMPLETED").done.pop()
+        except TimeoutError:
+            if halted() and not client.nthreads():
+                return
+            continue
         batch, outcomes = futures.pop(future), {}
         try:
             results = future.result()
         except Exception as error:  # such as a batch that killed every worker that took it
             results = [(f"{type(error).__name__}: {error}", {})] * len(batch)
         future.release()
-        for path, (outcome, files) in zip(batch, results, strict=True):
+        for path, (outcome, files) in zip(batch, results, strict=False):
             outcomes[path] = outcome
             if files:
                 path.mkdir(parents=True, exist_ok=True)

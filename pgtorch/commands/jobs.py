@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ import torch
 
 from pgtorch.cli import announcing_compilation
 from pgtorch.commands.report import warn_if_blind
+from pgtorch.commands.stopping import StopRequest, stop_requests
 from pgtorch.disk import replacing
 from pgtorch.envs.sources import World, open_world
 from pgtorch.errors import InputError, RunError
@@ -80,7 +82,7 @@ def _was_trained_in(path: Path, settings: Settings, world: World, mdp: TabularMD
     return "world" not in summary and folder.history_fits(path, best_value(settings, world))
 
 
-def run(runs: Runs, shipped: TabularMDP | None = None) -> Outcomes:
+def run(runs: Runs, stop: StopRequest, shipped: TabularMDP | None = None) -> Outcomes:
     """Train seeds as one batch. If that fails, try each alone, so that one failure costs one run."""
     try:
         with warnings.catch_warnings(action="ignore"):  # `check` has reported them
@@ -90,13 +92,13 @@ def run(runs: Runs, shipped: TabularMDP | None = None) -> Outcomes:
                 if not (path / folder.CONFIG).exists():
                     (path / folder.WORLD).unlink(missing_ok=True)  # from a start that was killed
                     folder.create(path, each, world)
-            for _ in train(runs, world, best_value(settings, world)):
+            for _ in train(runs, world, best_value(settings, world), stop):
                 pass
         return {path: folder.read_summary(path) or {} for path in runs}
     except Exception as error:  # a user's own estimator may raise anything
         if len(runs) == 1:
             return dict.fromkeys(runs, _failure(error))
-        return {path: run({path: each}, shipped)[path] for path, each in runs.items()}
+        return {path: run({path: each}, stop, shipped)[path] for path, each in runs.items()}
 
 
 def pack(path: Path) -> Files:
@@ -113,12 +115,16 @@ def unpack(path: Path, files: Files) -> None:
             file.write(files[name])
 
 
-def run_elsewhere(runs: list[tuple[Settings, Files]], shipped: TabularMDP | None) -> list[tuple[Any, Files]]:
+def run_elsewhere(
+    runs: list[tuple[Settings, Files]], shipped: TabularMDP | None, halted: Callable[[], bool]
+) -> list[tuple[Any, Files]]:
     """`run` on a worker that shares no disk with the submitter: each folder comes and goes as bytes."""
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
+    if halted():
+        return []
+    with tempfile.TemporaryDirectory() as scratch, stop_requests(halted) as stop:
         local = {Path(scratch, f"seed-{settings.seed}"): settings for settings, _ in runs}
         for path, (_, files) in zip(local, runs, strict=True):
             unpack(path, files)
-        outcomes = run(local, shipped)
+        outcomes = run(local, stop, shipped)
         return [(outcomes[path], pack(path)) for path in local]

@@ -1,6 +1,5 @@
 """What `train` says before, during and after a run."""
 
-import shlex
 import statistics
 import warnings
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pgtorch.cli import quoted
 from pgtorch.envs.sources import World
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import discount_of, long_run_scale
@@ -110,7 +110,7 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     lines += ["", f"Saved in {out}"]
     if settings.record == "full":
         root = "runs" if out.parts[:1] == ("runs",) else str(out)
-        lines.append(f"Dashboard: tensorboard --logdir {shlex.quote(root)}")
+        lines.append(f"Dashboard: tensorboard --logdir {quoted(root)}")
     return "\n".join(lines)
 
 

@@ -1,22 +1,27 @@
 """Checking a study, handing out its runs, and summing them up. Locally, only the workers load PyTorch."""
 
 import csv
-import importlib
 import io
 import math
-import shlex
+import os
+import signal
 import statistics
+import tempfile
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import joblib
+import psutil
 
-from pgtorch.cli import prepare_process, progress_bar, say, table, tell
+from pgtorch.cli import prepare_process, printable, progress_bar, quoted, say, table, tell
 from pgtorch.commands.intervals import half_width
-from pgtorch.disk import replacing
+from pgtorch.commands.stopping import StopRequest, handling_signals, stop_requests
+from pgtorch.disk import publish
 from pgtorch.errors import InputError, RunError, check_count
 from pgtorch.records.study import Combination, read_study, spelt
 
@@ -24,9 +29,27 @@ _BATCH, _SHOWN = 64, 40
 _RESULTS = ("updates", "env_steps", "objective", "optimum", "gap", "estimate")
 
 
-def _job(name: str, *arguments: Any) -> Any:
+@dataclass(frozen=True)
+class _Switch:
+    """How a sweep's workers learn that it has been stopped, or killed: its file or its process is gone."""
+
+    file: Path
+    process: int
+
+    def __call__(self) -> bool:
+        return not (self.file.exists() and psutil.pid_exists(self.process))
+
+
+def _job(halted: _Switch, work: str, *arguments: Any) -> Any:
+    """The result of `jobs.check` or `jobs.run` in a worker, or the signal that stopped it."""
     prepare_process()
-    return getattr(importlib.import_module("pgtorch.commands.jobs"), name)(*arguments)
+    if halted():
+        return signal.SIGTERM
+    with stop_requests(halted) as stop, suppress(KeyboardInterrupt):
+        from pgtorch.commands import jobs
+
+        result = jobs.check(*arguments) if work == "check" else jobs.run(arguments[0], stop)
+    return result if stop.number is None else signal.Signals(stop.number)
 
 
 def sweep(study: Path, out: Path, workers: int | None, scheduler: str | None, record: str | None) -> int:
@@ -39,50 +62,89 @@ def sweep(study: Path, out: Path, workers: int | None, scheduler: str | None, re
     workers = min(total, joblib.cpu_count() if workers is None else check_count("workers", workers))
     if any(len(c.seeds) > 1 and c.settings.seedless for c in combinations):
         warnings.warn("exact gradients from init_scale = 0 make every seed the same run.", stacklevel=1)
+    stop = StopRequest()
+    with tempfile.TemporaryDirectory() as scratch:
+        halted = _Switch(Path(scratch, "running"), os.getpid())
+        halted.file.touch()
+
+        def halt(number: int, _: object = None) -> None:
+            halted.file.unlink(missing_ok=True)
+            stop.receive(number)
+
+        try:
+            with handling_signals(halt):
+                outcomes = _carry_out(study, combinations, out, workers, scheduler, halted, stop)
+        except BrokenExecutor:
+            if stop.number is None:
+                raise RunError(
+                    "a worker was killed, perhaps for lack of memory. Run the sweep again to go on."
+                ) from None
+    if stop.number is not None:
+        tell("Stopped. Run the sweep again to go on.")
+        return 128 + stop.number
+    return _sum_up(combinations, outcomes, out)
+
+
+def _carry_out(
+    study: Path,
+    combinations: list[Combination],
+    out: Path,
+    workers: int,
+    scheduler: str | None,
+    halted: _Switch,
+    stop: StopRequest,
+) -> dict[Path, Any]:
+    """Each run's summary, or why it failed."""
+    total = sum(len(combination.seeds) for combination in combinations)
     with ExitStack() as stack:
         if scheduler is not None:
             from pgtorch.commands import cluster
 
             client = stack.enter_context(cluster.connected(scheduler))
         # joblib gives each process its share of the cores for OpenMP, which PyTorch and the kernels follow.
-        local = stack.enter_context(
+        pool = stack.enter_context(
             joblib.Parallel(1 if scheduler else workers, return_as="generator_unordered", batch_size=1)
         )
+
+        def locally(jobs: list[tuple[Any, ...]]) -> Iterator[Any]:
+            for result in pool(joblib.delayed(_job)(halted, *job) for job in jobs if not halted()):
+                if isinstance(result, signal.Signals):
+                    halted.file.unlink(missing_ok=True)
+                    stop.number = stop.number or result
+                else:
+                    yield result
+
         say(f"Checking {len(combinations):,} combinations of {study}")
         try:
-            checked = list(local(joblib.delayed(_job)("check", combination, out) for combination in combinations))
+            checked = list(locally([("check", combination, out) for combination in combinations]))
         except InputError as error:
             raise InputError(f"{study}: {error}") from None
+        if halted():
+            return {}
         for message in {message for *_, messages in checked for message in messages}:
             warnings.warn(message, stacklevel=1)
         outcomes = {path: summary for _, finished, _ in checked for path, summary in finished.items()}
         if scheduler is not None:
             workers = sum(client.nthreads().values())
-        say(
-            f"{total:,} runs, {len(outcomes):,} of them finished already"
-            + ("" if workers else "; waiting for a Dask worker")
-        )
+        waiting = "" if workers else "; waiting for a Dask worker"
+        say(f"{total:,} runs, {len(outcomes):,} of them finished already{waiting}")
         size = min(_BATCH, math.ceil((total - len(outcomes)) / max(workers, 1))) or 1
         lists = [list(left.items()) for left, _, _ in checked]
         batches = [dict(runs[first : first + size]) for runs in lists for first in range(0, len(runs), size)]
-        results = (
-            cluster.run_batches(client, batches)
-            if scheduler
-            else local(joblib.delayed(_job)("run", b) for b in batches)
-        )
-        try:
-            with progress_bar(total, "runs") as show:
-                for batch in results:
-                    outcomes |= batch
-                    show(len(outcomes), str)
-        except BrokenExecutor:
-            raise RunError("a worker was killed, perhaps for lack of memory. Run the sweep again to go on.") from None
-    return _sum_up(combinations, outcomes, out)
+        results = cluster.run_batches(client, batches, halted) if scheduler else locally([("run", b) for b in batches])
+        with progress_bar(total, "runs") as show:
+            for batch in results:
+                outcomes |= batch
+                show(len(outcomes), str)
+    return outcomes
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet must not take text for a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    """A spreadsheet must not take text for a formula, or for the end of a row."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value).replace("\n", "\\n")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _sum_up(combinations: list[Combination], outcomes: dict[Path, Any], out: Path) -> int:
@@ -107,12 +169,11 @@ def _sum_up(combinations: list[Combination], outcomes: dict[Path, Any], out: Pat
             ]
         )
     out.mkdir(parents=True, exist_ok=True)
-    with replacing(out / "results.csv") as file:
-        file.write(text.getvalue().encode())
+    publish(out / "results.csv", text.getvalue().encode())
     say("\n" + table([*axes, "runs", "objective (95% interval)", "gap"], rows[:_SHOWN]))
     if len(rows) > _SHOWN:
         say(f"and {len(rows) - _SHOWN:,} more combinations")
-    say(f"\nEvery run is in {out / 'results.csv'}\nFigure: python -m pgtorch.plot {shlex.quote(str(out))}")
+    say(f"\nEvery run is in {out / 'results.csv'}\nFigure: python -m pgtorch.plot {quoted(out)}")
     failures = {path: error for path, error in outcomes.items() if isinstance(error, str)}
     for path, error in sorted(failures.items())[:10]:
         tell(f"failed: {path}: {error}")

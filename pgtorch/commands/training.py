@@ -1,24 +1,21 @@
 """Starting and resuming runs from the command line."""
 
-import shlex
 import signal
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pgtorch.cli import progress_bar, say, tell
+from pgtorch.cli import progress_bar, quoted, say, tell
 from pgtorch.commands import report
+from pgtorch.commands.stopping import stop_requests
 from pgtorch.envs.sources import World, is_file, open_world
 from pgtorch.errors import InputError
 from pgtorch.records import folder
 from pgtorch.records.assembly import steps_env
 from pgtorch.records.saved import same_world, world_of
 from pgtorch.records.settings import Settings
-from pgtorch.records.training import Stop, best_value, rehearse, train
+from pgtorch.records.training import best_value, rehearse, train
 
 
 def start(settings: Settings, out: Path | None, seeds: int | None, config: Path | None) -> int:
@@ -64,42 +61,21 @@ def resume(out: Path, updates: int | None) -> int:
     return _follow(runs, world, best_value(settings, world), out)
 
 
-@contextmanager
-def _deferring_signals() -> Iterator[list[int]]:
-    """Yields a list that Ctrl-C or SIGTERM is added to. A second one interrupts at once."""
-    received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        if received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if main}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
 def _follow(runs: dict[Path, Settings], world: World, best: float | None, out: Path) -> int:
     settings = next(iter(runs.values()))
     say(report.heading(settings, world, len(runs), steps_env(settings, world)))
     report.warn_if_blind(settings, world, best)
-    try:
-        with (
-            _deferring_signals() as signals,
-            progress_bar(len(runs) * settings.updates, "updates") as show,
-            closing(train(runs, world, best)) as updates,
-        ):
-            for progress in updates:
+    total = len(runs) * settings.updates
+    with stop_requests() as stop, progress_bar(total, "updates") as show:
+        try:
+            for progress in train(runs, world, best, stop):
                 show(progress.done, partial(report.status, progress.rows))
-                if signals and progress.done < len(runs) * settings.updates:
-                    updates.throw(Stop())
-    except Stop:
-        how = f"Go on with: python -m pgtorch.train --resume {shlex.quote(str(out))}"
-        tell(f"Stopped and saved. {how}" if settings.record == "full" else "Stopped.")
-        return 128 + signals[0]
+        except KeyboardInterrupt:
+            stop.number = stop.number or signal.SIGINT
+    if stop.number is not None:
+        saved = "Stopped and saved." if stop.heeded else "Stopped within an update, so the last checkpoint stays."
+        how = f"Go on with: python -m pgtorch.train --resume {quoted(out)}"
+        tell(f"{saved} {how}" if settings.record == "full" else "Stopped.")
+        return 128 + stop.number
     say(report.closing(runs, world, out))
     return 0

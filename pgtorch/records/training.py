@@ -1,7 +1,7 @@
 """Carrying out runs: the loop of `ascend` for a team of seeds, with logs and checkpoints between its steps."""
 
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,10 +29,6 @@ class Progress(NamedTuple):
     rows: list[dict[str, Any]]  # the latest of each seed in the current team
 
 
-class Stop(Exception):
-    """Throw this into `train` to have it save each run and end."""
-
-
 def _measure(team: Team, world: World, metric: Metric, update: int) -> Record:
     return measure(world.mdp, team, metric, team.estimate, team.generators, update)
 
@@ -52,8 +48,13 @@ def best_value(settings: Settings, world: World) -> float | None:
     return None if world.mdp is None else optimum(world.mdp, metric_of(settings)).value
 
 
-def train(runs: Mapping[Path, Settings], world: World, best: float | None) -> Generator[Progress, None, None]:
-    """Start or resume the runs in these folders, which differ only in their seeds. It yields after each update."""
+def train(
+    runs: Mapping[Path, Settings], world: World, best: float | None, stop: Callable[[], bool]
+) -> Iterator[Progress]:
+    """Start or resume the runs in these folders, which differ only in their seeds.
+
+    It yields after each update. Once `stop()` is true, it saves each run and ends.
+    """
     size = max(1, min(TEAM_SIZE, _TEAM_PAIRS // (world.shape[0] * world.shape[1])))
     items, done = list(runs.items()), 0
     try:
@@ -67,7 +68,9 @@ def train(runs: Mapping[Path, Settings], world: World, best: float | None) -> Ge
                 for update in sorted({writer.update for writer in writers}, reverse=True):
                     team = [writer for writer in writers if writer.update == update]
                     writers = [writer for writer in writers if writer.update < update]
-                    yield from _train_team(team, world, best, done)
+                    yield from _train_team(team, world, best, done, stop)
+                    if stop():
+                        return
                     done += len(team) * team[0].settings.updates
     except OSError as error:
         raise RunError(
@@ -75,7 +78,9 @@ def train(runs: Mapping[Path, Settings], world: World, best: float | None) -> Ge
         ) from error
 
 
-def _train_team(writers: list[RunWriter], world: World, best: float | None, done: int) -> Iterator[Progress]:
+def _train_team(
+    writers: list[RunWriter], world: World, best: float | None, done: int, stop: Callable[[], bool]
+) -> Iterator[Progress]:
     settings, team = writers[0].settings, Team([writer.learner for writer in writers])
     metric, saved = metric_of(settings), time.monotonic()
     rows: list[dict[str, Any]] = []
@@ -111,11 +116,10 @@ def _train_team(writers: list[RunWriter], world: World, best: float | None, done
         if time.monotonic() - saved > CHECKPOINT_SECONDS:
             save()
             saved = time.monotonic()
-        try:
-            yield Progress(done + len(writers) * (update + 1), rows := new or rows)
-        except Stop:
+        yield Progress(done + len(writers) * (update + 1), rows := new or rows)
+        if stop():
             save()
-            raise
+            return
     if settings.record == "full":
         save()  # before the last measurement draws random numbers, so that a longer run draws the same ones
     shares, rows = observe(settings.updates, True)

@@ -1,9 +1,10 @@
 import csv
 import json
 import os
+import signal
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -198,3 +199,48 @@ def test_an_estimate_of_zero_counts_in_the_mean(capsys):
     )
     estimates = [float(row["estimate"]) for row in results()]
     assert set(estimates) == {0, 1} and f"10/10  {np.mean(estimates):g} ±" in capsys.readouterr().out
+
+
+SLOW = """
+import os, pathlib, time
+
+def step(policy, record):
+    policy.logits += record.gradient
+    time.sleep(0.02)
+    if record.update == 3:
+        pathlib.Path(f"{os.getpid()}.training").touch()
+"""
+
+
+def wait_until(condition):
+    for _ in range(900):
+        if condition():
+            return
+        time.sleep(0.1)
+    pytest.fail("it never happened")
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_workers_save_and_let_go_when_their_sweep_ends(how):
+    Path("slow.py").write_text(SLOW)
+    Path("study.toml").write_text('optimizer = "slow:step"\nupdates = 100000\n[grid]\ngamma = [0.5, 0.6, 0.7, 0.8]')
+    sweeping = subprocess.Popen(python("-m", "pgtorch.sweep", "study.toml", "--workers", 2), start_new_session=True)
+    try:
+        wait_until(lambda: len(list(Path().glob("*.training"))) == 2)
+        sweeping.send_signal(how)
+        assert sweeping.wait(60) == (143 if how == signal.SIGTERM else -9)
+        wait_until(lambda: not list(Path("runs").rglob(".lock")))
+        runs = [pg.load_run(path.parent) for path in Path("runs").rglob("config.toml")]
+        assert len(runs) == 2 and all(saved.policy.logits.any() and len(saved.history["gap"]) > 3 for saved in runs)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(sweeping.pid, signal.SIGKILL)
+
+
+def test_a_control_character_splits_no_row():
+    Path("named.py").write_text("def step(policy, record, name): pass")
+    assert (
+        sweep('optimizer = "named:step"\nupdates = 1\nrecord = "minimal"\n[grid]\noptimizer_kwargs.name = ["a\\r=3"]')
+        == 0
+    )
+    assert [row["optimizer_kwargs.name"] for row in results()] == ["a\\r=3"]

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import pgtorch as pg
+from pgtorch.cli import quoted
 
 from support import ROOT, close, python, run
 
@@ -234,3 +235,30 @@ def test_resuming_an_object_with_no_state_dict_warns(capsys):
     assert "state_dict" not in capsys.readouterr().err
     assert run("train", "--resume", "run", "--updates", 2) == 0
     assert "forgetful:Step has no state_dict" in capsys.readouterr().err
+
+
+def test_ctrl_c_does_not_wait_for_a_long_update(capsys):
+    Path("endless.py").write_text(
+        "import signal, pgtorch\n"
+        "def estimate(mdp, pi, metric, *, generator):\n"
+        "    trained = bool(pi.std() > 1e-9)\n"
+        "    if trained: signal.raise_signal(signal.SIGINT)\n"
+        "    return pgtorch.reinforce(mdp, pi, metric, episodes=10**11 if trained else 8, generator=generator)\n"
+    )
+    assert run("train", "--gradient", "endless:estimate", "--out", "my run") == 130
+    assert "--resume 'my run'" in capsys.readouterr().err and pg.load_run("my run").policy is not None
+
+
+@pytest.mark.parametrize(("path", "word"), [(r"C:\runs\a-1", r"C:\runs\a-1"), (r"my runs\a&b", r'"my runs\a&b"')])
+def test_printed_commands_suit_cmd_exe(path, word, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", "win32")
+        assert quoted(path) == word
+
+
+def test_a_reader_that_has_gone_loses_no_run():
+    words = python("-m", "pgtorch.train", "--updates", 3, "--record", "minimal", "--out", "run")
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        assert b"pipe" not in child.stderr.read()
+    assert child.returncode == 0 and pg.load_run("run").summary
