@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from pgtorch.cli import say, table
+from pgtorch.cli import printable, say, table
 from pgtorch.envs.sources import open_world
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.estimators.audit import BATCHES, Finding, Sampled, examine, variants
 from pgtorch.estimators.moments import check_size
 from pgtorch.metrics import AverageValue
 from pgtorch.records.assembly import build_policy, seeded
-from pgtorch.records.figures import PALETTE, check_figure_name, save_figure
+from pgtorch.records.figures import PALETTE, check_figure_name, plain_text, save_figure
 from pgtorch.records.saved import trained_policy
 from pgtorch.records.settings import Settings
 
@@ -27,6 +27,7 @@ episodes  needed for a root-mean-square error of 10%; never if the bias alone is
 sampled   the figure to its left from {episodes:,} episodes, with a 95% interval; noise inflates bias and angle"""
 
 
+@plain_text()
 def audit(
     run: Path | None, changes: dict[str, Any], episodes: int, short: int | None, traces: tuple[float, ...], out: Path
 ) -> None:
@@ -98,7 +99,7 @@ def _row(f: Finding) -> list[str]:
 
 def _figure(findings: list[Finding], title: str) -> Figure:
     figure = Figure(figsize=(11, 1.6 + 0.32 * len(findings)), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     *panels, last = figure.subplots(1, 4, sharey=True)
     labels = "Bias / ‖∇J‖", "Angle to ∇J (degrees)", "Variance / ‖∇J‖²"
     for axes, name, label in zip(panels, ("bias", "angle", "variance"), labels, strict=True):

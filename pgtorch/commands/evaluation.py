@@ -15,10 +15,12 @@ from pgtorch.agents.stepped import choose, lift_time_limit
 from pgtorch.cli import say, table
 from pgtorch.commands.intervals import half_width
 from pgtorch.disk import replacing
-from pgtorch.envs.sources import World
+from pgtorch.envs.sources import World, is_file
 from pgtorch.envs.toy_text import Env, discrete
+from pgtorch.envs.verify import Witness
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.reinforce import default_horizon
+from pgtorch.estimators.significance import p_value_above_zero
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue, Metric
 from pgtorch.records.saved import trained_policy, world_of
@@ -26,7 +28,9 @@ from pgtorch.records.saved import trained_policy, world_of
 _LONGEST_DEFAULT, _FRAMES = 5000, 200
 
 
-def _steps(env: Env, pi: Tensor, random: np.random.Generator) -> Iterator[tuple[float, bool, bool]]:
+def _steps(
+    env: Env, pi: Tensor, random: np.random.Generator, witness: Witness | None = None
+) -> Iterator[tuple[float, bool, bool]]:
     """The reward, termination and truncation of each step of one episode, once `env` has been seeded."""
     first_state, first_action = (
         discrete(env.observation_space, "observations")[1],
@@ -34,8 +38,11 @@ def _steps(env: Env, pi: Tensor, random: np.random.Generator) -> Iterator[tuple[
     )
     rows, (observation, _), over = pi.numpy(), env.reset(), False
     while not over:
-        action = int(choose(rows[observation - first_state].cumsum(), random.random()))
+        state = int(observation) - first_state
+        action = int(choose(rows[state].cumsum(), random.random()))
         observation, reward, terminated, truncated, _ = env.step(action + first_action)
+        if witness:
+            witness.see(state * rows.shape[1] + action, int(observation) - first_state, reward, terminated)
         over = terminated or truncated
         yield float(reward), terminated, truncated
 
@@ -58,6 +65,12 @@ def _exact_sum(mdp: TabularMDP, pi: Tensor, gamma: float, steps: int) -> float:
     return total
 
 
+def _rules_out(returns: Array, expected: float, reach: float) -> bool:
+    """Whether sampled returns, none of which could be further than `reach` from 0, cannot have this mean."""
+    errors = (returns - expected) * np.sign(returns.mean() - expected) - 1e-6 * reach
+    return p_value_above_zero(errors, -2 * reach) < 1e-7
+
+
 def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path | None) -> None:
     episodes, seed = check_count("episodes", episodes, 2), check_count("seed", seed, 0)
     if gif is not None and (gif.suffix.lower() != ".gif" or not gif.parent.is_dir()):
@@ -72,6 +85,9 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
     env = world.make_env()
     limit, random, gamma = lift_time_limit(env), _seeded(env, seed), 1.0 if long_run else settings.gamma
 
+    wrong = f"the model of {settings.env} is wrong, and so are the run's exact values"
+    witness = Witness(env, world.mdp, wrong) if world.mdp and not is_file(settings.env) else None
+
     def sampled(values: Array) -> str:
         return f"{values.mean():.6g} ± {half_width(values):.2g}"
 
@@ -85,11 +101,18 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
 
     whole, limited, lengths, ended = (np.zeros(episodes) for _ in range(4))
     for episode in range(episodes):
-        games = (_steps(env, pi, random) for _ in (itertools.count() if long_run else [0]))
+        games = (_steps(env, pi, random, witness) for _ in (itertools.count() if long_run else [0]))
         rewards, terminated, _ = np.array(list(itertools.islice(itertools.chain.from_iterable(games), horizon))).T
         paid = rewards * gamma ** np.arange(len(rewards))
         whole[episode], limited[episode] = paid.mean() if long_run else paid.sum(), paid[:limit].sum()
         lengths[episode], ended[episode] = len(paid), terminated[-1]
+
+    if witness:
+        witness.check_rates()
+        expected = _exact_sum(witness.mdp.continuing() if long_run else witness.mdp, pi, gamma, horizon)
+        reach = float(np.abs(witness.mdp.table.reward).max() * (gamma ** np.arange(horizon)).sum())
+        if _rules_out(whole * (horizon if long_run else 1), expected, reach):
+            raise InputError(f"{wrong}: it gives {exact(horizon)}, but the environment paid {sampled(whole)}.")
 
     notes = [world.note] if world.note else []
     if long_run:

@@ -14,7 +14,7 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.cli import printable, say
 from pgtorch.commands.intervals import half_width
 from pgtorch.errors import InputError
-from pgtorch.records.figures import PALETTE, check_figure_name, save_figure
+from pgtorch.records.figures import PALETTE, check_figure_name, plain_text, save_figure, shorten_ticks
 from pgtorch.records.folder import CONFIG, read_config, read_metrics
 from pgtorch.records.settings import check_key
 from pgtorch.records.study import spelt
@@ -114,6 +114,7 @@ def _natural(text: str) -> tuple[float, str]:
         return np.inf, text
 
 
+@plain_text()
 def plot(
     runs: Sequence[Path], y: str, x: str, log_x: bool, log_y: bool, over: Sequence[str], relative: bool, title: str,
     out: Sequence[Path],
@@ -140,6 +141,8 @@ def plot(
         axes.fill_between(at, mean - spread, mean + spread, color=PALETTE[colour], alpha=0.22, linewidth=0)
     name = _NAMES.get(y, y.replace("_", " ").capitalize()) + ",\nrelative to the first" * relative
     axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear", xlabel=_NAMES[x])
+    if not log_x:
+        shorten_ticks(axes.xaxis)
     if log_y:  # a band that dips towards 0 runs off the foot of the axes
         axes.set_ylim(bottom=max(axes.get_ylim()[0], floor / 3))
     axes.set_ylabel(name, parse_math=False)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pgtorch._runtime.compiled import Array
 from pgtorch.cli import quoted
 from pgtorch.envs.sources import World
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import discount_of, long_run_scale
 from pgtorch.planning.sweeps import moves_of, prune
 from pgtorch.records.assembly import metric_of
-from pgtorch.records.folder import PICTURE, read_summary
+from pgtorch.records.folder import PICTURE, read_metrics, read_summary
 from pgtorch.records.saved import load_run
 from pgtorch.records.settings import Settings
 from pgtorch.solver.graph import reach
@@ -69,8 +70,29 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
             )
 
 
+def _digits(value: float) -> str:
+    return "z.6f" if 1e-3 <= abs(value) < 1e9 else "z.6g"
+
+
+def _advice(settings: Settings, gaps: Array, best: float) -> list[str]:
+    """What is known to close a gap that is left: by the run's own history, or by theory."""
+    if len(gaps) < 2 or gaps[-1] <= 1e-6 * max(gaps[0], abs(best)) or settings.gradient != "exact":
+        return []
+    advice = ["The gap was still falling, so more --updates would narrow it."] * bool(gaps[-1] < 0.99 * gaps[-2])
+    if (
+        settings.policy == "table"
+        and settings.optimizer in ("adam", "sgd")
+        and settings.gamma < 1
+        and settings.metric == "value"
+    ):
+        advice.append("With exact gradients and a table, --optimizer natural converges to the optimum.")
+    return advice
+
+
 def status(rows: list[dict[str, Any]]) -> str:
-    formats = {"objective": "z.6f", "gap": ".2e"} if rows and rows[0]["gap"] is not None else {"estimate": ".6g"}
+    formats = {"estimate": ".6g"}
+    if rows and rows[0]["gap"] is not None:
+        formats = {"objective": _digits(rows[0]["objective"]), "gap": ".2e"}
     return "  ".join(f"{k} {statistics.fmean(row[k] for row in rows):{f}}" for k, f in formats.items()) if rows else ""
 
 
@@ -89,24 +111,13 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     if world.mdp is None:
         lines.append(result("estimate", "estimate", ".6g", "  (sampled: there is no model to give the exact value)"))
     else:
-        tabular = (
-            ""
-            if settings.policy == "table"
-            else f"  (to the tabular optimum, which a {settings.policy} policy need not reach)"
-        )
-        digits = "z.6f" if abs(summaries[0]["optimum"]) >= 1e-3 else ".6g"
+        digits = _digits(summaries[0]["optimum"])
         lines += [
             result("objective", "objective", digits),
             result("optimum", "optimum", digits, "  (regularised)" * bool(settings.entropy)),
         ]
-        lines.append(result("gap", "gap", ".2e", tabular))
-        stalled = max(summary["gap"] for summary in summaries) > 1e-6 * max(1, abs(summaries[0]["optimum"]))
-        if (
-            stalled
-            and (settings.gradient, settings.policy) == ("exact", "table")
-            and settings.optimizer in ("adam", "sgd")
-        ):
-            lines.append("To close the gap, try more --updates, or --optimizer natural.")
+        lines.append(result("gap", "gap", ".2e", "  (to the tabular optimum)" * (settings.policy != "table")))
+        lines += _advice(settings, read_metrics(first)["gap"], summaries[0]["optimum"])
     lines += ["", f"Saved in {out}"]
     if settings.record == "full":
         root = "runs" if out.parts[:1] == ("runs",) else str(out)

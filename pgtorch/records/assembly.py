@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from pgtorch.metrics import AverageReward, AverageValue, Metric
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
 from pgtorch.records.settings import Settings
 
+_SAMPLING = ("episodes", "horizon", "trace_decay")
 _POLICIES = {"table": SoftmaxPolicy, "linear": LinearSoftmaxPolicy, "mlp": MLPPolicy}
 _OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD, "natural": NaturalGradient}
 
@@ -43,6 +45,8 @@ def resolve(settings: Settings, world: World) -> Settings:
         raise InputError(f"{world.note} Exact gradients need one; --gradient reinforce samples through env.step.")
     if is_exact and settings.gradient_kwargs:
         raise InputError("gradient_kwargs do not apply to the exact gradient.")
+    if is_exact and (unused := [name for name in _SAMPLING if getattr(settings, name) != getattr(Settings, name)]):
+        warnings.warn(f"exact gradients sample nothing, so they ignore {' and '.join(unused)}.", stacklevel=1)
     if settings.sampler == "env" and settings.gradient != "reinforce":
         raise InputError(f"sampler env applies to the gradient reinforce, not to {settings.gradient}.")
     if settings.optimizer == "natural" and is_table and ":" in settings.gradient:
@@ -109,7 +113,7 @@ def build_learner(settings: Settings, world: World) -> Learner:
 def _estimator(settings: Settings, world: World) -> Estimator:
     if settings.gradient == "exact":
         return exact
-    sampling = {"episodes": settings.episodes, "horizon": settings.horizon, "trace_decay": settings.trace_decay}
+    sampling = {name: getattr(settings, name) for name in _SAMPLING}
     if settings.gradient == "reinforce":
         kind = functools.partial(EnvReinforce, world.make_env) if steps_env(settings, world) else Reinforce
         return _made("gradient", settings.gradient, kind, *sampling.values(), **settings.gradient_kwargs)  # type: ignore[no-any-return]

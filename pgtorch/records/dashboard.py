@@ -58,13 +58,12 @@ class Dashboard:
         self._pending = io.BytesIO()
         self._add(first_update, file_version="brain.Event:2")
         self._add(first_update, session_log=SessionLog(status=SessionLog.START))
-        stored = settings.stored()
-        values = {name: _scalar(stored.get(name, "default")) for name in Settings.__dataclass_fields__}
-        # TensorBoard keeps a run's first hyperparameters, and `updates` is the one that resuming can change.
-        lasting = {name: value for name, value in values.items() if name != "updates"}
-        experiment, start, self._end = summary.hparams(lasting, {TAGS[name]: 0 for name in ("objective", "gap")})
+        values = {name: _scalar(getattr(settings, name)) for name in Settings.__dataclass_fields__}
+        experiment, start, self._end = _hparams(values)
         # Text is shown as Markdown, and indenting makes it code, whatever a user's map or path holds.
-        lines = "\n".join([*(f"{name} = {value}" for name, value in values.items()), note]).splitlines()
+        lines = "\n".join(
+            [*(f"{name} = {'default' if value is None else value}" for name, value in values.items()), note]
+        ).splitlines()
         code = "\n".join(f"    {line}" for line in lines)
         for part in (experiment, start, summary.custom_scalars(_LAYOUT), summary.text("settings", code)):
             self._add(first_update, summary=part)
@@ -91,6 +90,16 @@ class Dashboard:
     def flush(self) -> None:
         append(self._path, self._pending.getvalue())
         self._pending = io.BytesIO()
+
+
+def _hparams(values: dict[str, Any]) -> tuple[Summary, Summary, Summary]:
+    """The columns of HParams, a run's row, and the mark of its end. A column of mixed types cannot be sorted."""
+    # TensorBoard keeps a run's first hyperparameters, and `updates` is the one that resuming can change.
+    lasting = {name: value for name, value in values.items() if name != "updates"} | {"weights": str(values["weights"])}
+    metrics = {TAGS[name]: 0 for name in ("objective", "gap")}
+    columns = summary.hparams({name: 0 if value is None else value for name, value in lasting.items()}, metrics)[0]
+    _, row, end = summary.hparams({name: value for name, value in lasting.items() if value is not None}, metrics)
+    return columns, row, end
 
 
 def _scalar(value: Any) -> Any:

@@ -1,15 +1,31 @@
 """What all figures share: their colours, and how they are saved."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from pgtorch.disk import replacing
 from pgtorch.errors import InputError
 
 #: Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+
+
+@contextmanager
+def plain_text() -> Iterator[None]:
+    """A context or decorator in which text is no LaTeX, whatever a matplotlibrc says."""
+    with matplotlib.rc_context({"text.usetex": False}):
+        yield
+
+
+def shorten_ticks(axis: Axis) -> None:
+    """Write counts as 120k and 3M, which do not run into each other."""
+    axis.set_major_formatter(lambda count, _: EngFormatter(sep="")(count) if abs(count) >= 1000 else f"{count:g}")
 
 
 def check_figure_name(path: Path) -> None:

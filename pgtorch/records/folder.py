@@ -174,7 +174,7 @@ def another_world(folder: Path) -> InputError:
 
 
 def history_fits(folder: Path, best: float | None, update: int = -1, objective: Callable[[], float] = float) -> bool:
-    """For a run that stored no fingerprint of its world: whether it logged this optimum, and `objective` at `update`."""
+    """For a run with no fingerprint of its world: whether it logged this optimum, and `objective` at `update`."""
     history = read_metrics(folder)
     if not history or best is None:
         return True

@@ -11,6 +11,7 @@ from matplotlib.colors import LogNorm, Normalize, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
@@ -19,10 +20,11 @@ from pgtorch.envs.tabular import COLOURS, paint
 from pgtorch.errors import InputError, check_number
 from pgtorch.estimators.bias import one_policy
 from pgtorch.mdp import Grid, TabularMDP
-from pgtorch.records.figures import PALETTE
+from pgtorch.records.figures import PALETTE, shorten_ticks
 from pgtorch.values import state_values, stationary_distribution
 
 _WALLS_UP_TO, _ARROWS_UP_TO, _NUMBERS_UP_TO = 130, 41, 8  # cells along the longer side
+_STRIPES_UP_TO = 150  # states or actions of a chart, at two pixels each
 _ARROW = np.array([(0, -0.07), (0.6, -0.07), (0.55, -0.24), (1, 0), (0.55, 0.24), (0.6, 0.07), (0, 0.07)])
 _DISC = 0.4 * np.stack([np.cos(angles := np.linspace(0, 2 * np.pi, 16)), np.sin(angles)], -1)
 _MOVES = {(-1, 0): "up", (0, 1): "right", (1, 0): "down", (0, -1): "left", (0, 0): "stay"}
@@ -65,8 +67,11 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
 
     axes, place = panel(0, "Policy π(a|s)")
     if grid is None:
-        image = axes.imshow(pi.numpy().T, aspect="auto", cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+        extent = -0.5, len(pi) - 0.5, pi.shape[1] - 0.5, -0.5
+        options = {"aspect": "auto", "cmap": "Blues", "vmin": 0, "vmax": 1, "interpolation": "nearest"}
+        image = axes.imshow(_within_pixels(pi.numpy().T), extent=extent, **options)  # type: ignore[arg-type]
         _label(axes, "action").yaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_title(axes.get_title() + ", smoothed" * (max(pi.shape) > _STRIPES_UP_TO), y=1.01)
         colour_bar(image, place)
     else:
         _draw_policy(axes, grid, pi.numpy())
@@ -85,9 +90,16 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
     return figure
 
 
+def _within_pixels(table: Array) -> Array:
+    """Average neighbouring entries where there are too many to draw. Picking one for each pixel invents patterns."""
+    width, height = (side if side <= _STRIPES_UP_TO else _STRIPES_UP_TO // 2 for side in table.shape[::-1])
+    return np.asarray(Image.fromarray(table.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR))
+
+
 def _label(axes: Axes, vertical: str) -> Axes:
     axes.set(xlabel="state", ylabel=vertical)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    shorten_ticks(axes.xaxis)
     return axes
 
 

@@ -2,13 +2,18 @@
 
 import math
 import re
+from itertools import pairwise
 from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import pgtorch as pg
+from pgtorch.commands.evaluation import _rules_out
 from pgtorch.estimators.audit import examine, variants
 
 from support import close, run, uniform
@@ -84,3 +89,52 @@ def test_audit_of_a_converged_run_blames_no_unbiased_estimator(capsys):
     assert run("train", "--env-kwargs", "layout=S.G", "--updates", 500, "--out", "run") == 0
     assert run("audit", "run", "--episodes", 200) == 0
     assert re.search(r"plain +175 +0% +- ", text := capsys.readouterr().out) and "left out" in text
+
+
+TIRING = """
+import gymnasium
+
+class Tiring(gymnasium.Env):
+    "It stops paying after 1,000 steps, which no check of its model lasts."
+    observation_space = action_space = gymnasium.spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return 0, float(self.time < 1000), False, False, {}
+
+gymnasium.register("Tiring-v0", Tiring)
+"""
+
+
+def test_evaluate_says_when_the_model_is_wrong(capsys):
+    Path("tiring.py").write_text(TIRING)
+    assert run("train", "--env", "tiring:Tiring-v0", "--gamma", 0.999, "--updates", 1, "--out", "run") == 0
+    assert run("evaluate", "run", "--episodes", 2) == 2
+    assert "the model of tiring:Tiring-v0 is wrong" in capsys.readouterr().err
+
+
+def test_returns_rule_a_value_out_only_if_a_rare_reward_cannot_explain_it():
+    nothing = np.zeros(500)
+    assert _rules_out(nothing, 0.3, 1) and _rules_out(nothing, -0.3, 1) and not _rules_out(nothing, 0.01, 1)
+
+
+def test_figures_need_no_latex_and_take_any_name():
+    Path(name := "a\x1b$_.txt").write_text("S.G")
+    with matplotlib.rc_context({"text.usetex": True}):
+        assert run("train", "--env", name, "--updates", 2, "--out", "run") == run("plot", "run") == 0
+        assert run("audit", "--env", name, "--episodes", 100, "--out", "audit.svg") == 0
+    assert ElementTree.parse("audit.svg").getroot().tag.endswith("svg")
+
+
+def test_ticks_of_many_steps_stay_apart(monkeypatch):
+    figures = []
+    monkeypatch.setattr("pgtorch.commands.plotting.save_figure", lambda figure, _: figures.append(figure))
+    assert run("train", "--gradient", "reinforce", "--updates", 14, "--record", "minimal") == 0
+    assert run("plot", "runs", "--x", "env_steps") == 0
+    figures[0].draw_without_rendering()
+    boxes = [label.get_window_extent() for label in figures[0].axes[0].get_xticklabels()]
+    assert min(right.x0 - left.x1 for left, right in pairwise(boxes)) > 5

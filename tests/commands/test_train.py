@@ -1,5 +1,7 @@
 import json
 import math
+import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -262,3 +264,37 @@ def test_a_reader_that_has_gone_loses_no_run():
         child.stdout.close()
         assert b"pipe" not in child.stderr.read()
     assert child.returncode == 0 and pg.load_run("run").summary
+
+
+def test_a_name_that_is_not_utf_8_gets_a_message(capsys):
+    Path(name := os.fsdecode(b"caf\xe9.txt")).write_text("S.G")
+    assert run("train", "--env", name, "--out", "run") == 2
+    assert "is not UTF-8" in capsys.readouterr().err and not Path("run").exists()
+
+
+def test_settings_that_exact_gradients_ignore_are_warned_of(capsys):
+    train("--episodes 5 --horizon 9 --updates 1 --record minimal")
+    assert "ignore episodes and horizon" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_the_gradients_norm_at_any_scale(scale):
+    """One state and two actions at γ = 0.5: the gradient is (½, −½) times the reward."""
+    np.savez("bandit.npz", transitions=np.ones((1, 2, 1)), rewards=[[scale, 0]])
+    history = train("--env bandit.npz --gamma 0.5 --updates 0 --record minimal").history
+    close(history["gradient_norm"] / scale, 0.5**0.5)
+
+
+def test_advice_is_given_only_where_it_is_known_to_apply(capsys):
+    train("--updates 3 --record minimal", "falling")
+    assert "more --updates" in capsys.readouterr().out
+    train("--updates 3 --lr 0 --policy mlp --record minimal", "still")
+    assert not re.search("more --updates|natural|need not reach", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("world", ["", "--env FrozenLake-v1 --gamma 0.99"])
+def test_a_network_learns_by_reinforce_for_each_of_ten_seeds(world):
+    words = f"{world} --gradient reinforce --policy mlp --seeds 10 --record minimal --out runs"
+    assert run("train", *words.split()) == 0
+    gaps = np.array([pg.load_run(path).history["gap"] for path in Path("runs").iterdir()])
+    assert len(gaps) == 10 and (gaps[:, -1] <= 0.1 * gaps[:, 0]).all()
