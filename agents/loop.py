@@ -172,8 +172,8 @@ def adam_defaults(is_exact: bool, policy: type[nn.Module], entropy: float) -> di
     ones, and it stalls. A short memory and a tiny ε keep its steps whole.
     """
     tabular = policy.forward is SoftmaxPolicy.forward
-    if issubclass(policy, MLPPolicy) and not is_exact:
-        return {"lr": 0.005}  # each logit sums the steps of many weights, and noise would soon saturate it
+    if issubclass(policy, MLPPolicy):
+        return {"lr": 0.003}  # each logit sums the steps of many weights, and would saturate before it has learned
     if is_exact and tabular and not entropy:
         return {"lr": 0.1, "betas": (0.9, 0.9), "eps": 1e-30}
     return {"lr": 0.1 if is_exact and tabular else 0.05}

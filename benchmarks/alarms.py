@@ -1,4 +1,4 @@
-"""How often `check_estimator` calls an unbiased estimator biased, in 2,000 checks. It takes about five minutes."""
+"""How often `check_estimator` calls an unbiased estimator biased, in 2,000 checks."""
 
 from functools import partial
 

@@ -10,11 +10,12 @@ from pgtorch.mdp import TabularMDP
 _MAX_ENTRIES = 2**28
 
 
-def state_features(mdp: TabularMDP | None, n_states: int) -> Array:
+def state_features(mdp: TabularMDP | None, n_states: int, centred: bool = False) -> Array:
     """[S, F]: those that the world prescribes, else position and surroundings on a grid, else one-hot.
 
     On a grid: 1, the row and column in [−1, 1], their three products, and for each move whether it is
-    blocked, meets a forbidden cell or hole, or meets a target or goal.
+    blocked, meets a forbidden cell or hole, or meets a target or goal. A network wants these `centred`: what
+    all states share would move all their logits together, to whichever action is best on average.
     """
     if mdp is not None and mdp.features is not None:
         return mdp.features
@@ -24,7 +25,10 @@ def state_features(mdp: TabularMDP | None, n_states: int) -> Array:
     cells, around = mdp.grid.cells(), neighbours(mdp.grid)
     y, x = ((2 * place + 1) / side - 1 for place, side in zip(np.nonzero(cells != "#"), cells.shape, strict=True))
     met = np.append(cells[cells != "#"], "#")[around]
-    return np.column_stack([x**0, y, x, y * y, x * x, x * y, *(np.isin(met, list(kind)) for kind in ("#", "XH", "TG"))])
+    features = np.column_stack(
+        [np.ones_like(x), y, x, y * y, x * x, x * y, *(np.isin(met, list(kind)) for kind in ("#", "XH", "TG"))]
+    )
+    return features - features.mean(0) if centred and len(features) > 1 else features
 
 
 def pair_features(features: Array, n_actions: int) -> Array:

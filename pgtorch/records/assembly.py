@@ -61,7 +61,7 @@ def resolve(settings: Settings, world: World) -> Settings:
     if settings.optimizer == "adam":
         defaults = adam_defaults(is_exact, _POLICIES[settings.policy], settings.entropy)
     elif settings.optimizer == "sgd":
-        defaults = {"lr": 1.0 if is_table else 0.1}
+        defaults = {"lr": {"table": 1.0, "linear": 0.5, "mlp": 0.1}[settings.policy]}
     elif settings.optimizer == "natural":
         defaults = _natural_defaults(settings, is_exact, is_table)
     rate = defaults.pop("lr", None)
@@ -96,7 +96,7 @@ def build_policy(settings: Settings, world: World, generator: torch.Generator) -
         policy = LinearSoftmaxPolicy(pair_features(state_features(world.mdp, n_states), n_actions))
         last, inputs = policy.weights, float(policy.features.square().sum(-1).mean())
     else:
-        policy = MLPPolicy(state_features(world.mdp, n_states), n_actions, generator=generator)
+        policy = MLPPolicy(state_features(world.mdp, n_states, centred=True), n_actions, generator=generator)
         last, inputs = (policy.outer, float((policy.features @ policy.inner.data).tanh().square().sum(-1).mean()))
     if settings.init_scale:
         last.data.normal_(0, settings.init_scale / (inputs or 1) ** 0.5, generator=generator)
