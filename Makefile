@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONDA ?= micromamba
+PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
+OLDEST := $(shell sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test lint bench
+.PHONY: train test test-oldest lint bench
 
 train: .venv/.core
 	$(BIN)/python -m pgtorch.train $(ARGS)
 
 test: .venv/.dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) $(ARGS)
+
+test-oldest: .oldest/.ready
+	OMP_WAIT_POLICY=PASSIVE .oldest/bin/python $(PYTEST) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,6 +24,7 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/accuracy.py
+	$(BIN)/python benchmarks/alarms.py
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(BIN)/python benchmarks/commands.py
 
@@ -28,4 +35,13 @@ bench: .venv/.bench
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.core
 	$(INSTALL) ".[$*]"
+	touch $@
+
+# PyPI's older builds of torch bring gigabytes of CUDA, and conda-forge has them for the CPU alone.
+# TensorBoard's server before 2.21 needs the pkg_resources of an older setuptools.
+.oldest/.ready: pyproject.toml
+	rm -rf .oldest
+	$(CONDA) create --yes --quiet --prefix ./.oldest --channel conda-forge python=3.11 pip \
+		"py$(filter torch==%,$(OLDEST))=cpu_generic*"
+	.oldest/bin/python -m pip install --quiet $(OLDEST) "setuptools<81" --editable ".[dev]"
 	touch $@
