@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from scipy.special import bdtr, bdtrc, chdtrc
@@ -38,7 +38,7 @@ class Witness:
         self.state, self.over = int(observation) - self.first_state, terminated or truncated
         self.see(pair, self.state, reward, terminated)
 
-    def see(self, pair: int, following: int, reward: float, terminated: bool) -> None:
+    def see(self, pair: int, following: int, reward: SupportsFloat, terminated: bool) -> None:
         if pair not in self._listed:
             self._listed[pair] = _listed(self.mdp, pair)
         listed, outcome = self._listed[pair], (0 if terminated else following, float(reward), bool(terminated))

@@ -77,9 +77,9 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pgtorch")
 
 
-def _in_background(function: Callable[..., None], *arguments: Any) -> Future[None]:
+def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
     """Call it on a thread that does not keep the process alive."""
-    future: Future[None] = Future()
+    future: Future[Any] = Future()
 
     def call() -> None:
         try:

@@ -91,7 +91,7 @@ class Settings:
     """Arguments of the optimiser. For a table with exact gradients, adam defaults to betas=[0.9,0.9] eps=1e-30
     (without entropy) and natural to growth=1.1; growth=1 keeps its step constant."""
     lr: float | None = None
-    """The learning rate. By default adam has 0.1 for a table with exact gradients, and otherwise 0.05."""
+    """The learning rate. For adam: 0.1 for a table with exact gradients, 0.003 for mlp, and otherwise 0.05."""
     updates: int = 1000
     """How many steps to take."""
     seed: int = 0
