@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from pgtorch.analysis.bias import differentiable
 from pgtorch.errors import InputError, RunError, check_count
-from pgtorch.estimators.bias import differentiable
 from pgtorch.estimators.reinforce import Tally
-from pgtorch.estimators.sampling import Generators
 from pgtorch.metrics import AverageValue, Metric, discount_of
-from pgtorch.planning.advantages import advantages
+from pgtorch.objectives.comparison import advantages
 from pgtorch.policies import MLPPolicy, SoftmaxPolicy
+from pgtorch.sampling.trajectories import Generators
 from pgtorch.values import discounted_occupancy, stationary_distribution
 
 #: estimator(mdp, pi, metric, *, generator) returns a tensor to differentiate.

@@ -10,8 +10,8 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.reinforce import TRACE_DECAY, Scheme, Tally, surrogate, tally, warn_of_cuts
-from pgtorch.estimators.sampling import Generators
 from pgtorch.metrics import Metric, long_run_scale
+from pgtorch.sampling.trajectories import Generators
 
 _MEMORY = 0.9  # the share of the running sums that survives an update
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.sampled import Reinforce
-from pgtorch.envs.minigrid import NumberedMinigrid
-from pgtorch.envs.toy_text import Env, discrete
+from pgtorch.envs.readers.minigrid import NumberedMinigrid
+from pgtorch.envs.readers.toy_text import Env, discrete
 from pgtorch.errors import InputError
 from pgtorch.estimators.reinforce import Scheme, Tally, averaged, log_or_zero
-from pgtorch.estimators.sampling import Generators, draw_seeds
-from pgtorch.estimators.walks import Credit, credit_steps
 from pgtorch.metrics import AverageValue, Metric
-from pgtorch.solver.chain import plain_policies
+from pgtorch.objectives.chain import plain_policies
+from pgtorch.sampling.trajectories import Generators, draw_seeds
+from pgtorch.sampling.walks import Credit, credit_steps
 
 _COPIES = 16
 

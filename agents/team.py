@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pgtorch.agents.loop import Estimator, Record, Update, apply, exact, gradient_of, trainable
 from pgtorch.agents.sampled import Reinforce
-from pgtorch.estimators.bias import differentiable
+from pgtorch.analysis.bias import differentiable
 from pgtorch.estimators.reinforce import Tally
 from pgtorch.metrics import Metric
 

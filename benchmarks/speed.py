@@ -15,7 +15,7 @@ import torch
 from matplotlib.figure import Figure
 
 import pgtorch as pg
-from pgtorch.solver.analysis import analyse
+from pgtorch.solver.ordering import analyse
 
 GAMMA = 0.9
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from pgtorch._runtime.autograd import transformed
 from pgtorch.errors import InputError, check_number
 from pgtorch.mdp import TabularMDP
-from pgtorch.solver.chain import Chain, check_shape, checked
-from pgtorch.solver.fused import fused, reaches_several_classes
-from pgtorch.values import Weights, check_weights, effective_horizon, fixed_weights, is_stationary, like
+from pgtorch.objectives.chain import Chain, check_shape, checked
+from pgtorch.objectives.fused import fused, reaches_several_classes
+from pgtorch.values import Weights, check_weights, effective_horizon, fixed_weights, is_stationary, restore_batch
 
 
 def _ordinary(mdp: TabularMDP, pi: Tensor) -> bool:
@@ -33,7 +33,7 @@ class AverageReward:
     def __call__(self, mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
         def general(pi: Tensor, _: Any = None) -> Tensor:
             chain = Chain(mdp, checked(mdp, pi), "long run", self.entropy)
-            return like(pi, (chain.distribution() * chain.rewards()).sum(-1))
+            return restore_batch(pi, (chain.distribution() * chain.rewards()).sum(-1))
 
         if _ordinary(mdp, pi) and not reaches_several_classes(mdp):
             return fused(mdp.continuing(), pi, 1.0, self.entropy, None, general)
@@ -65,7 +65,7 @@ class AverageValue:
         def general(pi: Tensor, members: Any = slice(None)) -> Tensor:
             chain = Chain(mdp, checked(mdp, pi), self.gamma, self.entropy)
             own = torch.as_tensor(weights if len(weights) == 1 else weights[members], device=chain.pi.device)
-            return like(pi, chain.average_value(own.expand(len(chain.pi), -1)))
+            return restore_batch(pi, chain.average_value(own.expand(len(chain.pi), -1)))
 
         if ordinary and self.gamma < 1 and not isinstance(weights, Tensor):
             return fused(mdp, pi, self.gamma, self.entropy, weights, general)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import batched, direct, transformed
+from pgtorch._runtime.autograd import batched, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
@@ -85,7 +85,7 @@ class _Softmax(torch.autograd.Function):
         return _by_rows(_pull_back, pi, outer)
 
 
-_apply = direct(_Softmax)
+_apply = unwrapped_apply(_Softmax)
 
 
 def softmax(logits: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from pgtorch._runtime.autograd import float64, gathered, take
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP, as_numbers, check_distribution
-from pgtorch.solver.chain import Chain, add_up, checked
+from pgtorch.objectives.chain import Chain, add_up, checked
 
 #: "initial", "uniform", "stationary", a state's index, or a distribution over states [..., S].
 Weights: TypeAlias = Any
@@ -56,7 +56,7 @@ def fixed_weights(mdp: TabularMDP, weights: Weights, batch: tuple[int, ...] = ()
     return np.broadcast_to(values / values.sum(-1, keepdims=True), shape).reshape(-1, n).copy()
 
 
-def like(pi: Tensor, result: Tensor) -> Tensor:
+def restore_batch(pi: Tensor, result: Tensor) -> Tensor:
     """A result [B, ...] with the batch, dtype and device of `pi`."""
     return result.reshape((*pi.shape[:-2], *result.shape[1:])).to(pi.dtype).to(pi.device)
 
@@ -72,7 +72,7 @@ def _outcome_weights(mdp: TabularMDP, pi: Tensor) -> tuple[Tensor, Tensor]:
 def policy_rewards(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
     """r_π(s) = Σ_a π(a|s) r(s, a)."""
     weights, reward = _outcome_weights(mdp, pi)
-    return like(pi, add_up(weights * reward, mdp.state, mdp.n_states))
+    return restore_batch(pi, add_up(weights * reward, mdp.state, mdp.n_states))
 
 
 def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S S"]:
@@ -84,20 +84,20 @@ def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Floa
     n, (weights, _) = mdp.n_states, _outcome_weights(mdp, pi)
     places = mdp.state * (n + 1) + np.where(mdp.terminated, n, mdp.next_state)
     moves, ends = add_up(weights, places, n * (n + 1)).unflatten(-1, (n, n + 1)).split([n, 1], -1)
-    return like(pi, moves + ends * mdp.initial.to(ends.device) if mdp.restarts else moves)
+    return restore_batch(pi, moves + ends * mdp.initial.to(ends.device) if mdp.restarts else moves)
 
 
 def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S"]:
     """v_π = r_π + γ P_π v_π. With γ = 1 it is the expected total reward, which every state must have."""
     chain = Chain(mdp, checked(mdp, pi), check_number("gamma", gamma, 0, 1))
-    return like(pi, chain.values()[:, :-1])
+    return restore_batch(pi, chain.values()[:, :-1])
 
 
 def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S A"]:
     """q_π(s, a) = r(s, a) + γ E[v_π(next state)]. Nothing is earned after a terminating outcome."""
     chain = Chain(mdp, checked(mdp, pi), check_number("gamma", gamma, 0, 1))
     following = take(chain.values(), chain.graph.head[: len(mdp.pair)])
-    return like(pi, chain.expected(chain.reward + chain.gamma * following))
+    return restore_batch(pi, chain.expected(chain.reward + chain.gamma * following))
 
 
 def discounted_occupancy(
@@ -112,7 +112,7 @@ def discounted_occupancy(
         return stationary_distribution(mdp, pi) * effective_horizon(gamma)
     chain = Chain(mdp, checked(mdp, pi), gamma)
     start = torch.as_tensor(fixed_weights(mdp, weights, pi.shape[:-2]), device=chain.pi.device)
-    return like(pi, chain.occupancy(start.expand(len(chain.pi), -1))[:, :-1])
+    return restore_batch(pi, chain.occupancy(start.expand(len(chain.pi), -1))[:, :-1])
 
 
 def stationary_distribution(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
@@ -120,12 +120,12 @@ def stationary_distribution(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) ->
 
     It is defined for periodic chains, transient states and several closed classes too.
     """
-    return like(pi, Chain(mdp, checked(mdp, pi), "long run").distribution()[:, :-1])
+    return restore_batch(pi, Chain(mdp, checked(mdp, pi), "long run").distribution()[:, :-1])
 
 
 def differential_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
     """The bias h = r_π − g + P_π h, where g is each state's gain, with a stationary mean of 0 in each closed class."""
-    return like(pi, Chain(mdp, checked(mdp, pi), "long run").anchored().bias()[:, :-1])
+    return restore_batch(pi, Chain(mdp, checked(mdp, pi), "long run").anchored().bias()[:, :-1])
 
 
 def effective_horizon(gamma: float) -> float:

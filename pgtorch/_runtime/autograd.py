@@ -15,7 +15,7 @@ def _has_tangent(tensor: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def direct(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+def unwrapped_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply` without its Python wrapper, which serves `torch.func` and costs more than a small solve."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 

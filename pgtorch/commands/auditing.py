@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from pgtorch.analysis.audit import BATCHES, Finding, Sampled, examine, variants
+from pgtorch.analysis.moments import check_size
 from pgtorch.cli import printable, say, table
-from pgtorch.envs.sources import open_world
+from pgtorch.envs.readers.sources import open_world
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.estimators.audit import BATCHES, Finding, Sampled, examine, variants
-from pgtorch.estimators.moments import check_size
+from pgtorch.experiments.parts import build_policy, seeded
+from pgtorch.experiments.saved import trained_policy
+from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure
 from pgtorch.metrics import AverageValue
-from pgtorch.records.assembly import build_policy, seeded
-from pgtorch.records.figures import PALETTE, check_figure_name, plain_text, save_figure
-from pgtorch.records.saved import trained_policy
 from pgtorch.records.settings import Settings
 
 _HEADER = ["", "horizon", "bias", "sampled", "H=∞", "angle", "sampled", "variance", "sampled", "episodes"]

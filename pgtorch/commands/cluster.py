@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pgtorch.commands import jobs
-from pgtorch.envs.sources import is_file, open_world
+from pgtorch.envs.readers.sources import is_file, open_world
 from pgtorch.errors import InputError
 from pgtorch.records.folder import locked
 

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.stepped import choose, lift_time_limit
+from pgtorch.analysis.significance import p_value_above_zero
 from pgtorch.cli import say, table
 from pgtorch.commands.intervals import half_width
 from pgtorch.disk import replacing
-from pgtorch.envs.sources import World, is_file
-from pgtorch.envs.toy_text import Env, discrete
-from pgtorch.envs.verify import Witness
+from pgtorch.envs.readers.sources import World, is_file
+from pgtorch.envs.readers.toy_text import Env, discrete
+from pgtorch.envs.readers.verify import Witness
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.reinforce import default_horizon
-from pgtorch.estimators.significance import p_value_above_zero
+from pgtorch.experiments.saved import trained_policy, world_of
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue, Metric
-from pgtorch.records.saved import trained_policy, world_of
 
 _LONGEST_DEFAULT, _FRAMES = 5000, 200
 

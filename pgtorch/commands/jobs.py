@@ -13,15 +13,15 @@ from pgtorch.cli import announcing_compilation
 from pgtorch.commands.report import warn_if_blind
 from pgtorch.commands.stopping import StopRequest, stop_requests
 from pgtorch.disk import replacing
-from pgtorch.envs.sources import World, open_world
+from pgtorch.envs.readers.sources import World, open_world
 from pgtorch.errors import InputError, RunError
+from pgtorch.experiments.parts import resolve
+from pgtorch.experiments.running import best_value, dry_run, train
+from pgtorch.experiments.saved import same_world
+from pgtorch.experiments.study import Combination
 from pgtorch.mdp import TabularMDP
 from pgtorch.records import folder
-from pgtorch.records.assembly import resolve
-from pgtorch.records.saved import same_world
 from pgtorch.records.settings import Settings
-from pgtorch.records.study import Combination
-from pgtorch.records.training import best_value, rehearse, train
 
 Runs: TypeAlias = dict[Path, Settings]
 #: Each run's summary, or why it failed.
@@ -42,7 +42,7 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
             if world.env_kwargs != asked.env_kwargs:
                 raise InputError("map_name=None would draw another map for each run. Give the map as desc.")
             try:
-                rehearse(asked, world)
+                dry_run(asked, world)
             except InputError:
                 raise
             except Exception:

@@ -14,10 +14,10 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.cli import printable, say
 from pgtorch.commands.intervals import half_width
 from pgtorch.errors import InputError
-from pgtorch.records.figures import PALETTE, check_figure_name, plain_text, save_figure, shorten_ticks
+from pgtorch.experiments.study import spelt
+from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure, shorten_ticks
 from pgtorch.records.folder import CONFIG, read_config, read_metrics
 from pgtorch.records.settings import check_key
-from pgtorch.records.study import spelt
 
 _DASHES = ("-", "--", ":", "-.")
 _NAMES = {"update": "Updates", "env_steps": "Environment steps", "gap": "Gap to the optimum"}

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.cli import quoted
-from pgtorch.envs.sources import World
+from pgtorch.envs.readers.sources import World
+from pgtorch.experiments.parts import metric_of
+from pgtorch.experiments.saved import load_run
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import discount_of, long_run_scale
-from pgtorch.planning.sweeps import moves_of, prune
-from pgtorch.records.assembly import metric_of
+from pgtorch.objectives.improvement import moves_of, prune
 from pgtorch.records.folder import PICTURE, read_metrics, read_summary
-from pgtorch.records.saved import load_run
 from pgtorch.records.settings import Settings
 from pgtorch.solver.graph import reach
 
@@ -127,7 +127,7 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
 
 def _grid(mdp: TabularMDP, pi: Tensor, gamma: float) -> list[str]:
     """The likeliest action and the value of each cell, side by side if they fit."""
-    from pgtorch.records.pictures import brief, values_or_nan
+    from pgtorch.figures.policy import brief, values_or_nan
 
     if mdp.grid is None or len(mdp.grid.rows) > _MAX_ROWS or len(mdp.grid.rows[0]) > _MAX_COLUMNS:
         return [f"The policy and its values are drawn in {PICTURE}.", ""]

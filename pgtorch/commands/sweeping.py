@@ -23,7 +23,7 @@ from pgtorch.commands.intervals import half_width
 from pgtorch.commands.stopping import StopRequest, handling_signals, stop_requests
 from pgtorch.disk import publish
 from pgtorch.errors import InputError, RunError, check_count
-from pgtorch.records.study import Combination, read_study, spelt
+from pgtorch.experiments.study import Combination, read_study, spelt
 
 _BATCH, _SHOWN = 64, 40
 _RESULTS = ("updates", "env_steps", "objective", "optimum", "gap", "estimate")

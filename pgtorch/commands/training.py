@@ -9,13 +9,13 @@ from pathlib import Path
 from pgtorch.cli import progress_bar, quoted, say, tell
 from pgtorch.commands import report
 from pgtorch.commands.stopping import stop_requests
-from pgtorch.envs.sources import World, is_file, open_world
+from pgtorch.envs.readers.sources import World, is_file, open_world
 from pgtorch.errors import InputError
+from pgtorch.experiments.parts import steps_env
+from pgtorch.experiments.running import best_value, dry_run, train
+from pgtorch.experiments.saved import same_world, world_of
 from pgtorch.records import folder
-from pgtorch.records.assembly import steps_env
-from pgtorch.records.saved import same_world, world_of
 from pgtorch.records.settings import Settings
-from pgtorch.records.training import best_value, rehearse, train
 
 
 def start(settings: Settings, out: Path | None, seeds: int | None, config: Path | None) -> int:
@@ -27,7 +27,7 @@ def start(settings: Settings, out: Path | None, seeds: int | None, config: Path 
     else:
         stored = None
     world = World.of(stored, settings.env_kwargs) if stored else open_world(settings.env, settings.env_kwargs)
-    settings = rehearse(settings, world)
+    settings = dry_run(settings, world)
     best = best_value(settings, world)
     if (seeds or 1) > 1 and settings.seedless:
         warnings.warn("exact gradients from --init-scale 0 make every seed the same run.", stacklevel=1)

@@ -1,1 +1,1 @@
-"""Sampled gradients, and what can be said exactly about them."""
+"""Estimators of the gradient: one method to a file, with its equation first."""

@@ -20,12 +20,19 @@ from pgtorch._runtime.autograd import check_not_vmapped, float64, transformed
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.threads import spread
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.estimators.sampling import MAX_HORIZON, STEP_WORK, Generators, episodes_at_once, lane_space, prepare_walks
-from pgtorch.estimators.walks import Credit, tally_episodes
 from pgtorch.mdp import TabularMDP, as_numbers
 from pgtorch.metrics import AverageValue, Metric, discount_of, long_run_scale
-from pgtorch.solver.chain import plain_policies
-from pgtorch.solver.fused import reaches_several_classes
+from pgtorch.objectives.chain import plain_policies
+from pgtorch.objectives.fused import reaches_several_classes
+from pgtorch.sampling.trajectories import (
+    MAX_HORIZON,
+    STEP_WORK,
+    Generators,
+    episodes_at_once,
+    lane_space,
+    prepare_walks,
+)
+from pgtorch.sampling.walks import Credit, tally_episodes
 from pgtorch.values import fixed_weights
 
 TRACE_DECAY = 0.97

@@ -1,1 +1,1 @@
-"""Runs: their settings, how they are put together and carried out, and what they leave on disk."""
+"""The files of a run, and nothing else."""

@@ -18,8 +18,8 @@ from filelock import FileLock, Timeout
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.disk import latest, publish, read_text, replacing
-from pgtorch.envs.files import read_arrays, save_mdp
-from pgtorch.envs.sources import World
+from pgtorch.envs.readers.files import read_arrays, save_mdp
+from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
 from pgtorch.records import checkpoint

@@ -12,8 +12,8 @@ import numpy as np
 
 from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at, zero
-from pgtorch.solver.analysis import Tree
 from pgtorch.solver.arithmetic import add, div, dot, mul, multiply_add, sub, total
+from pgtorch.solver.ordering import Tree
 
 _BLOCK = 16  # rows of differences that share one matrix product
 

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import pgtorch as pg
+from pgtorch.analysis.audit import examine, variants
 from pgtorch.commands.evaluation import _rules_out
-from pgtorch.estimators.audit import examine, variants
 
 from support import close, run, uniform
 

@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 from gymnasium.wrappers import TransformAction, TransformObservation, TransformReward
 
 import pgtorch as pg
-from pgtorch.envs.sources import open_world
+from pgtorch.envs.readers.sources import open_world
 
 from support import close, uniform
 
@@ -136,7 +136,7 @@ def test_minigrid(name, states, steps):
 
 
 def test_exploring_stops_at_its_limit(monkeypatch):
-    monkeypatch.setattr("pgtorch.envs.explore.MAX_STATES", 100)
+    monkeypatch.setattr("pgtorch.envs.readers.explore.MAX_STATES", 100)
     with pytest.raises(pg.InputError, match="more than the 100 states"):
         pg.make_mdp("MiniGrid-DoorKey-5x5-v0")
 

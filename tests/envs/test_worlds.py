@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.envs.verify import verify
+from pgtorch.envs.readers.verify import verify
 
 from support import close, gradient, uniform
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pgtorch as pg
 from pgtorch.estimators.reinforce import default_horizon
-from pgtorch.estimators.walks import fill_urns, pick
+from pgtorch.sampling.walks import alias_tables, pick
 
 from support import close, from_rows, gradient, random_logits, random_mdp, two_steps, uniform
 
@@ -46,7 +46,7 @@ def test_trajectories_fit_together(lake):
 
 @given(st.lists(st.sampled_from([0, 0, 1e-300, 0.1, 0.5, 1, 7]), min_size=1, max_size=12).filter(any))
 def test_urns_give_each_entry_its_chance(weights):
-    urns, chances = fill_urns(np.array([0, len(weights)]), np.array(weights, float)), np.zeros(len(weights))
+    urns, chances = alias_tables(np.array([0, len(weights)]), np.array(weights, float)), np.zeros(len(weights))
     np.add.at(chances, urns.entries, np.stack([urns.keep / 2.0**64, 1 - urns.keep / 2.0**64], -1) / len(weights))
     close(chances, np.divide(weights, sum(weights)))
     assert not chances[np.equal(weights, 0)].any()
@@ -54,7 +54,7 @@ def test_urns_give_each_entry_its_chance(weights):
 
 def test_extreme_draws_pick_no_impossible_entry():
     urns, draw = (
-        fill_urns(np.array([0, 4]), np.array([0, 0.5, 0.5, 0])),
+        alias_tables(np.array([0, 4]), np.array([0, 0.5, 0.5, 0])),
         numba.njit(lambda urns, bits: pick(urns, 0, bits)),
     )
     assert {draw(urns, np.uint64(bits)) for bits in (0, 2**62, 2**63, 3 * 2**62, 2**64 - 1)} == {1, 2}
@@ -131,7 +131,7 @@ def test_results_depend_on_the_seed_alone(grid):
 
 
 def test_it_needs_no_solver_and_no_memory_for_each_episode(monkeypatch):
-    monkeypatch.setattr("pgtorch.solver.analysis.memory_limit", lambda: 0)  # any solve would be refused
+    monkeypatch.setattr("pgtorch.solver.ordering.memory_limit", lambda: 0)  # any solve would be refused
     mdp, peaks = random_mdp(0, 6, 2, 3), []
     for episodes in (1, 1000, 100_000):
         tracemalloc.start()

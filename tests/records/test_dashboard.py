@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import pgtorch as pg
-from pgtorch.records.pictures import pixels
+from pgtorch.figures.policy import pixels
 
 from support import close, python, run, uniform
 

@@ -61,8 +61,8 @@ def test_a_folder_of_seeds_resumes_even_if_they_are_at_different_updates():
 
 
 QUICK_CHECKPOINTS = """
-import sys, pgtorch.records.training, pgtorch.train
-pgtorch.records.training.CHECKPOINT_SECONDS = 0.02
+import sys, pgtorch.experiments.running, pgtorch.train
+pgtorch.experiments.running.CHECKPOINT_SECONDS = 0.02
 sys.exit(pgtorch.train.main(sys.argv[1:]))
 """
 
@@ -97,9 +97,9 @@ def test_sigterm_saves_the_very_update_that_it_stopped_at():
 
 
 def test_a_full_disk_at_any_write_leaves_a_run_that_resumes(monkeypatch, capsys):
-    monkeypatch.setattr("pgtorch.records.training.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("pgtorch.records.pictures.pixels", lambda _: np.zeros((3, 3, 3), np.uint8))
-    monkeypatch.setattr("pgtorch.records.pictures.plot_policy", lambda *_: None)
+    monkeypatch.setattr("pgtorch.experiments.running.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("pgtorch.figures.policy.pixels", lambda _: np.zeros((3, 3, 3), np.uint8))
+    monkeypatch.setattr("pgtorch.figures.policy.plot_policy", lambda *_: None)
     words, writes, room = ["--gradient", "reinforce", "--updates", 2], [], np.inf
 
     def fsync(descriptor):
@@ -133,7 +133,7 @@ def test_a_damaged_checkpoint_is_named_and_nothing_changes(damage, capsys):
 
 
 def test_a_run_that_diverges_keeps_its_last_good_checkpoint(monkeypatch, capsys):
-    monkeypatch.setattr("pgtorch.records.training.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("pgtorch.experiments.running.CHECKPOINT_SECONDS", 0)
     Path("wild.py").write_text(
         "def step(policy, record):\n    policy.logits += float('nan') if record.update == 3 else 1\n"
     )

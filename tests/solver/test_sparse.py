@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import pgtorch as pg
 from pgtorch.softmax import softmax
-from pgtorch.solver import analysis
+from pgtorch.solver import ordering
 
 from support import close, corridor, gradient, random_logits, random_mdp, uniform
 
@@ -113,14 +113,14 @@ def test_threads_and_batches_change_no_bit():
 
 
 def test_a_factor_that_cannot_fit_is_refused_with_its_size(monkeypatch):
-    monkeypatch.setattr(analysis, "memory_limit", lambda: 10**9)
+    monkeypatch.setattr(ordering, "memory_limit", lambda: 10**9)
     mdp = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 30_000})
     with pytest.raises(pg.InputError, match=r"about \d\d GB"):
         pg.average_value(mdp, uniform(mdp), 0.9)
 
 
 def test_a_large_tree_is_not_refused(monkeypatch):
-    monkeypatch.setattr(analysis, "memory_limit", lambda: 10**9)
+    monkeypatch.setattr(ordering, "memory_limit", lambda: 10**9)
     n = 60_000
     upwards = scipy.sparse.csr_array((np.ones(n), (np.arange(n), np.arange(n) // 2)), shape=(n, n))
     mdp = pg.TabularMDP.from_arrays(upwards, np.arange(n)[:, None] > 0)

@@ -13,9 +13,9 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, RunError
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageValue, Metric, discount_of
-from pgtorch.planning.advantages import NOISE, Comparison, compare
-from pgtorch.planning.sweeps import Moves, improve, moves_of, prune
-from pgtorch.solver.chain import Chain, check_mdp, entropies
+from pgtorch.objectives.chain import Chain, check_mdp, entropies
+from pgtorch.objectives.comparison import NOISE, Comparison, compare
+from pgtorch.objectives.improvement import Moves, improve, moves_of, prune
 from pgtorch.solver.graph import adjacency, reach
 from pgtorch.values import fixed_weights
 

@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 from scipy.special import bdtr, bdtrc, chdtrc
 
-from pgtorch.envs.toy_text import Env, NoModel, discrete
+from pgtorch.envs.readers.toy_text import Env, NoModel, discrete
 from pgtorch.mdp import TabularMDP
 
 _RESETS, _WALK_STEPS, _PLACED_STEPS, _LONGEST_WALK = 500, 5_000, 15_000, 500

@@ -15,13 +15,13 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
-from pgtorch.envs import minigrid
-from pgtorch.envs.explore import Numbered, explore
-from pgtorch.envs.files import read_arrays, read_map
+from pgtorch.envs.readers import minigrid
+from pgtorch.envs.readers.explore import Numbered, explore
+from pgtorch.envs.readers.files import read_arrays, read_map
+from pgtorch.envs.readers.tours import tour
+from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, read_table
+from pgtorch.envs.readers.verify import verify
 from pgtorch.envs.tabular import TabularEnv
-from pgtorch.envs.tours import tour
-from pgtorch.envs.toy_text import Env, NoModel, discrete, read_table
-from pgtorch.envs.verify import verify
 from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import TabularMDP
 

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Discrete, flatten, flatten_space
 
-from pgtorch.envs.toy_text import Env, NoModel, discrete, only_start
+from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, only_start
 from pgtorch.mdp import TabularMDP
 
 MAX_STATES = 50_000

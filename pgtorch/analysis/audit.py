@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.analysis.bias import logit_gradient
+from pgtorch.analysis.moments import reinforce_moments
 from pgtorch.errors import InputError
-from pgtorch.estimators.bias import logit_gradient
-from pgtorch.estimators.moments import reinforce_moments
 from pgtorch.estimators.reinforce import default_horizon, reinforce
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue, Metric, discount_of

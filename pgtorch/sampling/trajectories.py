@@ -12,9 +12,9 @@ from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import LONG_WORK, spread
 from pgtorch.errors import InputError, check_count
-from pgtorch.estimators.walks import LANES, Walk, fill_urns, record_episodes
 from pgtorch.mdp import TabularMDP
-from pgtorch.solver.chain import plain_policies
+from pgtorch.objectives.chain import plain_policies
+from pgtorch.sampling.walks import LANES, Walk, alias_tables, record_episodes
 from pgtorch.values import Weights, fixed_weights, is_stationary, stationary_distribution
 
 #: A generator, one for each member of the batch, or None for PyTorch's global one.
@@ -54,12 +54,12 @@ def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
 def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, generator: Generators) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from the distributions `start` [1 or B, S]."""
     table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
-    starts = [fill_urns(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
+    starts = [alias_tables(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
     walks = []
     for member, seed in enumerate(draw_seeds(generator, len(pi))):
-        outcomes = fill_urns(first, pi[member].ravel()[mdp.pair] * table.probability)
+        outcomes = alias_tables(first, pi[member].ravel()[mdp.pair] * table.probability)
         own = starts[member % len(starts)]
-        restart = fill_urns(states, table.initial) if mdp.restarts else own
+        restart = alias_tables(states, table.initial) if mdp.restarts else own
         walks.append(Walk(outcomes, following, own, restart, mdp.restarts, seed))
     return walks
 

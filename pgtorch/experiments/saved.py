@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.envs.sources import World, is_file, open_world
+from pgtorch.envs.readers.sources import World, is_file, open_world
 from pgtorch.errors import InputError
+from pgtorch.experiments.parts import metric_of
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import Metric
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
 from pgtorch.records import checkpoint
-from pgtorch.records.assembly import metric_of
 from pgtorch.records.folder import CHECKPOINT, WORLD, another_world, read_config, read_metrics, read_summary, read_world
 from pgtorch.records.settings import Settings
 

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.analysis.bias import one_policy, through_softmax
 from pgtorch.errors import InputError
-from pgtorch.estimators.bias import one_policy, through_softmax
 from pgtorch.estimators.reinforce import TRACE_DECAY, Scheme, log_or_zero, spread_over
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageValue, Metric, long_run_scale
-from pgtorch.planning.advantages import advantages
-from pgtorch.solver.chain import Chain
+from pgtorch.objectives.chain import Chain
+from pgtorch.objectives.comparison import advantages
 from pgtorch.values import discounted_occupancy, fixed_weights, policy_transitions, stationary_distribution
 
 MAX_STATES = 1000
@@ -136,7 +136,7 @@ def _cut(
             visits, values = start + scheme.fade * moves @ visits, paid + scheme.decay * values @ moves
             both, power, steps = (start[:, None] * values + scheme.fade * moves @ both, moves @ power, steps + 1)
     visits = start + scheme.fade * moves @ visits
-    later = _then(mdp, both.numpy())[mdp.state, _heads(mdp)]
+    later = _after_termination(mdp, both.numpy())[mdp.state, _heads(mdp)]
     future = torch.from_numpy(np.bincount(mdp.pair, table.probability * later).reshape(n, -1))
     return scheme.weight * visits, scheme.weight * (visits[:, None] * reward + scheme.decay * future)
 
@@ -145,7 +145,7 @@ def _heads(mdp: TabularMDP) -> Array:
     return np.where(mdp.terminated, mdp.n_states, mdp.next_state)
 
 
-def _then(mdp: TabularMDP, by_state: Array) -> Array:
+def _after_termination(mdp: TabularMDP, by_state: Array) -> Array:
     """Extend the last axis with what follows a terminating outcome: nothing, or a restart."""
     return np.concatenate([by_state, mdp.restarts * (by_state @ mdp.table.initial)[..., None]], -1)
 

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Hashable
 from typing import Any
 
-from pgtorch.envs.explore import Numbered
-from pgtorch.envs.toy_text import Env, NoModel
+from pgtorch.envs.readers.explore import Numbered
+from pgtorch.envs.readers.toy_text import Env, NoModel
 
 NOTE = (
     "Minigrid's layout is fixed to that of seed {seed}. Success pays 1, not Minigrid's reward, which shrinks "

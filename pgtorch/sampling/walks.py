@@ -12,8 +12,8 @@ LANES = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Urns(NamedTuple):
-    """Walker's alias tables. Urn k has the slots first[k]:first[k + 1], all equally likely.
+class AliasTables(NamedTuple):
+    """Walker's alias tables. Table k has the slots first[k]:first[k + 1], all equally likely.
 
     Slot i gives entries[i, 0], which is i itself, with chance keep[i] / 2⁶⁴, and otherwise entries[i, 1].
     """
@@ -26,10 +26,10 @@ class Urns(NamedTuple):
 class Walk(NamedTuple):
     """A policy and a world, ready to be sampled."""
 
-    outcomes: Urns  # one for each state, by π(a|s) p(outcome | s, a)
+    outcomes: AliasTables  # one for each state, by π(a|s) p(outcome | s, a)
     following: Array  # each outcome's next state, or −1 if it terminates
-    start: Urns  # one, over the states
-    restart: Urns  # the same, for the start distribution
+    start: AliasTables  # one, over the states
+    restart: AliasTables  # the same, for the start distribution
     restarts: bool
     seed: int
 
@@ -45,19 +45,19 @@ class Credit(NamedTuple):
     center: float
 
 
-def fill_urns(first: Array, weights: Array) -> Urns:
-    """Urns that give each of their entries in proportion to its weight, and never one of weight 0."""
-    urns = Urns(first, np.empty(len(weights), np.uint64), np.empty((len(weights), 2), np.uint32))
-    _level(urns, weights.copy())
-    return urns
+def alias_tables(first: Array, weights: Array) -> AliasTables:
+    """Tables that give each of their entries in proportion to its weight, and never one of weight 0."""
+    tables = AliasTables(first, np.empty(len(weights), np.uint64), np.empty((len(weights), 2), np.uint32))
+    _level(tables, weights.copy())
+    return tables
 
 
 @lean_kernel
-def _level(urns: Urns, keep: Array) -> None:
+def _level(tables: AliasTables, keep: Array) -> None:
     """Top each light slot up from a heavy one, which may then become light itself."""
-    entries = urns.entries
-    for k in range(len(urns.first) - 1):
-        low, high = urns.first[k], urns.first[k + 1]
+    entries = tables.entries
+    for k in range(len(tables.first) - 1):
+        low, high = tables.first[k], tables.first[k + 1]
         total, heaviest = 0.0, low
         for i in range(low, high):
             total, heaviest = total + keep[i], i if keep[i] > keep[heaviest] else heaviest
@@ -78,7 +78,7 @@ def _level(urns: Urns, keep: Array) -> None:
                     break
                 light = heavy
         for i in range(low, high):
-            urns.keep[i] = keep[i] * 2.0**64 if 0 < keep[i] < 1 else 0
+            tables.keep[i] = keep[i] * 2.0**64 if 0 < keep[i] < 1 else 0
             entries[i, 1] = i if keep[i] >= 1 else entries[i, 1]
 
 
@@ -99,12 +99,12 @@ def _draw(streams: Pointer, lane: int) -> np.uint64:
 
 
 @inner_kernel
-def pick(urns: Urns, k: int, draw: np.uint64) -> int:
-    """The entry of urn k for 64 random bits. It has no branch, as none could be predicted."""
-    first = at(urns.first, k)
+def pick(tables: AliasTables, k: int, draw: np.uint64) -> int:
+    """The entry of table k for 64 random bits. It has no branch, as none could be predicted."""
+    first = at(tables.first, k)
     whole, fraction = wide_product(draw, first[1] - first[0])
     slot = first[0] + np.int64(whole)
-    entry: int = at(urns.entries, 2 * slot)[int(fraction >= at(urns.keep, slot)[0])]
+    entry: int = at(tables.entries, 2 * slot)[int(fraction >= at(tables.keep, slot)[0])]
     return entry
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.estimators.audit import examine, variants
+from pgtorch.analysis.audit import examine, variants
 
 from support import close, random_logits, random_mdp, two_steps, uniform
 

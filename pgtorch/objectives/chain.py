@@ -16,9 +16,9 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
 from pgtorch.mdp import TOLERANCE, TabularMDP
 from pgtorch.solver import LONGEST_TIME
-from pgtorch.solver.analysis import analyse
 from pgtorch.solver.dense import MAX_STATES, DenseSystem
 from pgtorch.solver.graph import class_roots, graph_of, reached
+from pgtorch.solver.ordering import analyse
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.sparse import SparseSystem
 
@@ -88,7 +88,7 @@ def add_up(values: Tensor, index: Array, size: int) -> Tensor:
     return Scaled(values).collect(torch.as_tensor(index, device=values.device), size).mantissa
 
 
-def holding(distribution: Tensor, held: Tensor) -> Tensor:
+def freeze_zeros(distribution: Tensor, held: Tensor) -> Tensor:
     """The same distribution, in which a 0 that is `held` gets no derivative."""
     distribution = torch.where(held & (distribution == 0), 0, distribution)
     total = distribution.sum(-1, True)
@@ -128,7 +128,7 @@ class Chain:
         times = self.system.values(torch.ones_like(self.leak)).detach()
         self.wide = wide = ~(times < LONGEST_TIME).all(-1)
         if gathered(wide).any():
-            self.start = holding(self.start, wide[:, None])
+            self.start = freeze_zeros(self.start, wide[:, None])
             self._build(held | wide[:, None], wide)
 
     def _links(self, pi: Tensor, probability: Tensor) -> tuple[Tensor, Tensor]:
@@ -201,7 +201,7 @@ class Chain:
         """Σ_s weights(s) v_π(s), for `weights` [B, S]."""
         values = self.values(needed=weights > 0)[:, :-1]
         if self.gamma == 1:
-            weights = holding(weights, self.undefined[:, :-1] | values.isinf())
+            weights = freeze_zeros(weights, self.undefined[:, :-1] | values.isinf())
             values = torch.where((weights == 0) & values.isinf(), 0, values)
         return (weights * values).sum(-1)
 
@@ -210,7 +210,7 @@ class Chain:
         sources = pad(weights, (0, 1))
         if self.gamma == 1:
             self._refuse(self._reached(sources > 0) & self.closed, "so its visits are infinite")
-            sources = holding(sources, self.wide[:, None])
+            sources = freeze_zeros(sources, self.wide[:, None])
         return self.system.visits(sources).plain()
 
     def _refuse(self, states: Tensor, consequence: str) -> None:

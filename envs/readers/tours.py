@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from pgtorch.envs.verify import Witness
+from pgtorch.envs.readers.verify import Witness
 
 # The budget of each part, in steps. Looking at a pair in a search costs a fiftieth of one.
 _STEPS, _STEPS_PER_PAIR, _LOOK = 200_000, 20, 0.02

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from pgtorch._runtime.threads import serial_torch
 from pgtorch.agents.loop import Record, measure
 from pgtorch.agents.team import Team
-from pgtorch.envs.sources import World
+from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, RunError
+from pgtorch.experiments.diagnostics import is_pictured, rows_of
+from pgtorch.experiments.parts import build_learner, metric_of, resolve
+from pgtorch.experiments.writer import RunWriter
 from pgtorch.metrics import Metric
-from pgtorch.planning.iteration import optimum
+from pgtorch.objectives.iteration import optimum
 from pgtorch.records import checkpoint, folder
-from pgtorch.records.assembly import build_learner, metric_of, resolve
-from pgtorch.records.diagnostics import is_pictured, rows_of
 from pgtorch.records.settings import Settings
-from pgtorch.records.writer import RunWriter
 
 CHECKPOINT_SECONDS = 3.0
 TEAM_SIZE = 64
@@ -33,7 +33,7 @@ def _measure(team: Team, world: World, metric: Metric, update: int) -> Record:
     return measure(world.mdp, team, metric, team.estimate, team.generators, update)
 
 
-def rehearse(settings: Settings, world: World) -> Settings:
+def dry_run(settings: Settings, world: World) -> Settings:
     """Resolve the settings and try one update, so that bad input fails before any folder exists."""
     settings = resolve(settings, world)
     folder.config_text(settings)

@@ -16,11 +16,11 @@ from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.analysis.bias import one_policy
 from pgtorch.envs.tabular import COLOURS, paint
 from pgtorch.errors import InputError, check_number
-from pgtorch.estimators.bias import one_policy
+from pgtorch.figures.style import PALETTE, shorten_ticks
 from pgtorch.mdp import Grid, TabularMDP
-from pgtorch.records.figures import PALETTE, shorten_ticks
 from pgtorch.values import state_values, stationary_distribution
 
 _WALLS_UP_TO, _ARROWS_UP_TO, _NUMBERS_UP_TO = 130, 41, 8  # cells along the longer side

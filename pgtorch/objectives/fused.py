@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import direct, scaled_by
+from pgtorch._runtime.autograd import scaled_by, unwrapped_apply
 from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 from pgtorch.mdp import TOLERANCE, Table, TabularMDP
+from pgtorch.objectives.chain import NEGLIGIBLE, checked
 from pgtorch.solver import LONGEST_TIME
-from pgtorch.solver.analysis import Tree, analyse
-from pgtorch.solver.chain import NEGLIGIBLE, checked
 from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
 from pgtorch.solver.graph import Graph, class_roots, graph_of, reached
+from pgtorch.solver.ordering import Tree, analyse
 
 #: Values reach 1 / (1 − γ) times the rewards, so up to here subtracting them loses three digits at most.
 _SUBTRACT_UP_TO = 0.999
@@ -245,7 +245,7 @@ class _Fused(torch.autograd.Function):
         return scaled_by(outer, ctx.gradient), None
 
 
-_apply = direct(_Fused)
+_apply = unwrapped_apply(_Fused)
 
 
 def fused(

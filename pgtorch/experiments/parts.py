@@ -17,7 +17,7 @@ from pgtorch.agents.sampled import Reinforce
 from pgtorch.agents.stepped import EnvReinforce
 from pgtorch.agents.team import Learner
 from pgtorch.envs.features import pair_features, state_features
-from pgtorch.envs.sources import World
+from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
 from pgtorch.metrics import AverageReward, AverageValue, Metric
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
@@ -116,7 +116,7 @@ def _estimator(settings: Settings, world: World) -> Estimator:
     sampling = {name: getattr(settings, name) for name in _SAMPLING}
     if settings.gradient == "reinforce":
         kind = functools.partial(EnvReinforce, world.make_env) if steps_env(settings, world) else Reinforce
-        return _made("gradient", settings.gradient, kind, *sampling.values(), **settings.gradient_kwargs)  # type: ignore[no-any-return]
+        return _construct("gradient", settings.gradient, kind, *sampling.values(), **settings.gradient_kwargs)  # type: ignore[no-any-return]
     own = _load(settings.gradient)
     accepted = inspect.signature(own).parameters
     wanted = {name: value for name, value in sampling.items() if name in accepted and value is not None}
@@ -127,21 +127,21 @@ def _update(settings: Settings, policy: nn.Module) -> Update:
     kind: Any = _OPTIMIZERS.get(settings.optimizer) or _load(settings.optimizer)
     kwargs = settings.optimizer_kwargs | ({} if settings.lr is None else {"lr": settings.lr})
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer):
-        return _made("optimizer", settings.optimizer, kind, trainable(policy), **kwargs)  # type: ignore[no-any-return]
+        return _construct("optimizer", settings.optimizer, kind, trainable(policy), **kwargs)  # type: ignore[no-any-return]
     return _instance("optimizer", settings.optimizer, kind, kwargs, 2)  # type: ignore[no-any-return]
 
 
 def _instance(setting: str, name: str, kind: Any, kwargs: dict[str, Any], positional: int, **keywords: Any) -> Any:
     """A class is made with `kwargs`, and a function gets them on each call. Either must fit the protocol."""
     if isinstance(kind, type):
-        instance = function = _made(setting, name, kind, **kwargs)
+        instance = function = _construct(setting, name, kind, **kwargs)
     else:  # bind the function itself: a partial's signature would not name the keyword at fault
         instance, function, keywords = functools.partial(kind, **kwargs), kind, kwargs | keywords
-    _made(setting, name, lambda: inspect.signature(function).bind(*[None] * positional, **keywords))
+    _construct(setting, name, lambda: inspect.signature(function).bind(*[None] * positional, **keywords))
     return instance
 
 
-def _made(setting: str, name: str, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _construct(setting: str, name: str, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return kind(*args, **kwargs)
     except (TypeError, ValueError, IndexError, AssertionError) as error:

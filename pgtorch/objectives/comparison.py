@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import Metric, discount_of
-from pgtorch.solver.chain import Chain, entropies, plain_policies
-from pgtorch.values import like
+from pgtorch.objectives.chain import Chain, entropies, plain_policies
+from pgtorch.values import restore_batch
 
 #: Differences below this share of the numbers that made them are taken for rounding.
 NOISE = 1e-13
@@ -66,6 +66,6 @@ def advantages(mdp: TabularMDP, pi: Tensor, metric: Metric) -> Tensor:
     """
     by_gain, by_value = compare(mdp, plain_policies(mdp, pi), discount_of(metric), metric.entropy)
     if by_gain is None:
-        return like(pi, by_value.advantage)
+        return restore_batch(pi, by_value.advantage)
     decided = (by_gain.advantage.abs() > by_gain.noise).any(-1, True)
-    return like(pi, torch.where(decided, by_gain.advantage, by_value.advantage))
+    return restore_batch(pi, torch.where(decided, by_gain.advantage, by_value.advantage))

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from pgtorch.agents.team import Learner
 from pgtorch.disk import publish
-from pgtorch.envs.sources import World
+from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
+from pgtorch.experiments.parts import metric_of
 from pgtorch.mdp import TabularMDP
 from pgtorch.records import checkpoint, folder
-from pgtorch.records.assembly import metric_of
 from pgtorch.records.settings import Settings
 
 
@@ -73,8 +73,8 @@ class RunWriter:
             return
         import matplotlib.style
 
+        from pgtorch.figures.policy import pixels, plot_policy
         from pgtorch.records.dashboard import png
-        from pgtorch.records.pictures import pixels, plot_policy
 
         with matplotlib.style.context("default"):  # the panels are cut at fixed places, whatever a matplotlibrc says
             picture = pixels(plot_policy(self.world.mdp, pi, self.settings.gamma))

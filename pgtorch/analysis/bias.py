@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.analysis.significance import p_value_above_zero
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.estimators.significance import p_value_above_zero
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import Metric
+from pgtorch.objectives.chain import plain_policies
 from pgtorch.scale import norm, unit_of
-from pgtorch.solver.chain import plain_policies
 
 _SHARED = (TabularMDP, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _FEWEST_EVENTS = 30  # calls that differ from the usual one, for a verdict of bias

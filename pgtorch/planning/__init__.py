@@ -1,1 +1,0 @@
-"""The best that any policy can do, and how much better each action is than a given policy."""
