@@ -1,18 +1,23 @@
 """The natural policy gradient: steepest ascent when distance is the KL divergence between policies."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pgtorch.agents.loop import Record, joined, trainable
+from pgtorch.agents.record import Record
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.metrics import AverageValue
-from pgtorch.policies import is_table
+from pgtorch.objectives.protocol import Returns, returns_of
+from pgtorch.policies import is_table, joined, trainable
 from pgtorch.scale import unit_of
 
 _LARGEST_GROWTH = 1e15
+
+
+class IgnoredEstimator(UserWarning):
+    """An update steps by something other than what the estimator found."""
 
 
 class NaturalGradient:
@@ -45,31 +50,37 @@ class NaturalGradient:
         self._grown = 1.0
 
     def __call__(self, policy: nn.Module, record: Record) -> None:
-        metric = record.metric
-        divisor = 1 - metric.gamma if isinstance(metric, AverageValue) and metric.gamma < 1 else 1.0
+        returns = returns_of(record.metric) if hasattr(record.metric, "returns") else Returns()
         rate = self.lr * self._grown
-        if self.growth > 1 and metric.entropy:
-            rate = min(rate, divisor / metric.entropy)
+        if self.growth > 1 and returns.entropy:
+            rate = min(rate, 1 / (returns.effective_horizon * returns.entropy))
         self._grown = min(self._grown * self.growth, _LARGEST_GROWTH)
         if is_table(policy):
-            self._step_table(policy.logits.data, record, rate / divisor)
+            self._step_table(policy.logits.data, record, rate * returns.effective_horizon, returns.entropy)
         else:
-            self._step_module(policy, record, rate, divisor)
+            self._step_module(policy, record, rate, record.occupancy / returns.effective_horizon)
 
-    def _step_table(self, logits: Tensor, record: Record, rate: float) -> None:
+    def _step_table(self, logits: Tensor, record: Record, rate: float, entropy: float) -> None:
         direction = record.advantages
-        if record.metric.entropy:  # log π + H is the logits less their mean under π
+        if not record.is_exact and record.estimate.advantages is None:
+            warnings.warn(
+                "the natural gradient steps a table by advantages, and this estimator gives none, so it would ignore "
+                "it and take the exact ones. Return Estimate(..., advantages=...), or use adam or sgd.",
+                IgnoredEstimator,
+                stacklevel=1,
+            )
+        if entropy:  # log π + H is the logits less their mean under π
             finite = logits.nan_to_num(neginf=0.0)
-            direction = direction - record.metric.entropy * (finite - (record.pi * finite).sum(-1, True))
+            direction = direction - entropy * (finite - (record.pi * finite).sum(-1, True))
         logits += (rate * direction).clamp(-self.max_change, self.max_change)
         if self.max_range < math.inf:
             logits -= logits.amax(-1, True)
             logits.copy_(torch.where(logits.isinf(), logits, logits.clamp(min=-self.max_range)))
 
-    def _step_module(self, policy: nn.Module, record: Record, rate: float, divisor: float) -> None:
+    def _step_module(self, policy: nn.Module, record: Record, rate: float, shares: Tensor) -> None:
         if record.pi.ndim > 2:
             raise InputError("the natural gradient takes a batch of tables, but only one policy of another kind.")
-        parameters, weights = trainable(policy), divisor * record.occupancy[:, None] * record.pi
+        parameters, weights = trainable(policy), shares[:, None] * record.pi
         with torch.enable_grad():
             pi = policy()
             logs = torch.where(pi > 1e-150, pi, 1).log()

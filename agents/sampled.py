@@ -1,6 +1,5 @@
 """REINFORCE with a state baseline that it learns as it goes."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,29 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.checks import as_tensor, restore_batch
 from pgtorch.errors import InputError, check_count
-from pgtorch.estimators.reinforce import TRACE_DECAY, Scheme, Tally, surrogate, tally, warn_of_cuts
-from pgtorch.metrics import Metric, long_run_scale
+from pgtorch.estimators.protocol import Estimate
+from pgtorch.estimators.reinforce import TRACE_DECAY
+from pgtorch.estimators.trace import Trace
+from pgtorch.objectives.protocol import Objective
+from pgtorch.sampling.sums import Tally
 from pgtorch.sampling.trajectories import Generators
 
 _MEMORY = 0.9  # the share of the running sums that survives an update
+
+
+def estimate_from(tally: Tally, pi: Tensor, objective: Tensor) -> Estimate:
+    """The steps, advantages and occupancy in a tally. An action that was not tried counts as average."""
+    tried = tally.visits > 0
+    q, shares = tally.returns / np.maximum(tally.visits, 1e-300), pi.numpy(force=True).reshape(tried.shape) * tried
+    mean = (shares * q).sum(-1, keepdims=True) / np.maximum(shares.sum(-1, keepdims=True), 1e-300)
+    advantages, occupancy = (
+        restore_batch(pi, torch.from_numpy(part)) for part in (tried * (q - mean), tally.visits.sum(-1))
+    )
+    return Estimate(
+        objective, int(tally.steps.sum()), advantages, occupancy, logged={"cut_share": float(tally.cut.mean())}
+    )
 
 
 class Reinforce:
@@ -39,39 +55,28 @@ class Reinforce:
         # [..., S + 1, 2]: a running sum and its weight, for each state's returns and last for r̄.
         self._running: Array | None = None
 
-    def __call__(self, mdp: Any, pi: Tensor, metric: Metric, *, generator: Generators = None) -> Tensor:
-        scheme = Scheme.of(metric, self.horizon, self.trace_decay, self.discount_steps)
+    def __call__(self, mdp: Any, pi: Tensor, metric: Objective, *, generator: Generators = None) -> Tensor:
+        pi, trace = as_tensor(pi), Trace.of(metric, self.horizon, self.trace_decay, self.discount_steps)
         shape = (*pi.shape[:-2], pi.shape[-2] + 1, 2)
         running = np.zeros(shape) if self._running is None else self._running
         if running.shape != shape:
             raise InputError("this estimator has learned a baseline for a policy of another shape. Make a new one.")
         means = running[..., 0] / np.maximum(running[..., 1], 1e-200)
-        self.tally = counted = self._sample(mdp, pi, metric, scheme, means[..., -1], generator)
+        self.tally = tally = self._sample(mdp, pi, trace, means[..., -1], generator)
+        self._pi = pi.detach()
         if self.horizon is None:
-            warn_of_cuts(scheme, counted)
-        rate = counted.value / long_run_scale(metric) if scheme.long_run else 0 * counted.value
-        sums = (np.column_stack([counted.returns.sum(-1), rate]), np.column_stack([counted.visits.sum(-1), rate**0]))
-        self._running = _MEMORY * running + np.stack(sums, -1).reshape(shape)
-        return surrogate(pi, counted, means[..., :-1] if self.baseline else None, metric.entropy)
+            trace.warn_of_cuts(tally.cut)
+        rate = tally.value / trace.returns.scale if trace.returns.long_run else np.zeros_like(tally.value)
+        sums = np.column_stack([tally.returns.sum(-1), rate])
+        weights = np.column_stack([tally.visits.sum(-1), np.ones_like(rate)])
+        self._running = _MEMORY * running + np.stack([sums, weights], -1).reshape(shape)
+        return trace.surrogate(pi, tally, means[..., :-1] if self.baseline else None)
 
-    @staticmethod
-    def together(
-        members: list["Reinforce"], mdp: Any, pi: Tensor, metric: Metric, generator: Generators
-    ) -> tuple[Tensor, Tally | None]:
-        """Call estimators with the same settings as one batch, each on its own member of `pi` [B, S, A]."""
-        batch = copy.copy(members[0])
-        if batch._running is not None:
-            batch._running = np.stack([member._running for member in members])  # type: ignore[misc]
-        values = batch(mdp, pi, metric, generator=generator)
-        assert batch._running is not None
-        for member, running in zip(members, batch._running, strict=True):
-            member._running = running
-        return values, batch.tally
+    def as_estimate(self, objective: Tensor) -> Estimate:
+        return Estimate(objective) if self.tally is None else estimate_from(self.tally, self._pi, objective)
 
-    def _sample(
-        self, mdp: Any, pi: Tensor, metric: Metric, scheme: Scheme, center: Array, generator: Generators
-    ) -> Tally:
-        return tally(mdp, pi, metric, scheme, self.episodes, center, generator)
+    def _sample(self, mdp: Any, pi: Tensor, trace: Trace, center: Array, generator: Generators) -> Tally:
+        return trace.sample(mdp, pi, self.episodes, center, generator)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {} if self._running is None else {"running": torch.tensor(self._running)}

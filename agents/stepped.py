@@ -9,12 +9,12 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.sampled import Reinforce
+from pgtorch.checks import plain_policies
 from pgtorch.envs.readers.minigrid import NumberedMinigrid
 from pgtorch.envs.readers.toy_text import Env, discrete
 from pgtorch.errors import InputError
-from pgtorch.estimators.reinforce import Scheme, Tally, averaged, log_or_zero
-from pgtorch.metrics import AverageValue, Metric
-from pgtorch.objectives.chain import plain_policies
+from pgtorch.estimators.trace import Trace
+from pgtorch.sampling.sums import Tally
 from pgtorch.sampling.trajectories import Generators, draw_seeds
 from pgtorch.sampling.walks import Credit, credit_steps
 
@@ -50,24 +50,21 @@ class EnvReinforce(Reinforce):
         self.n_states, self._first_state = discrete(self._envs[0].observation_space, "observations")
         self.n_actions, self._first_action = discrete(self._envs[0].action_space, "actions")
 
-    def _sample(
-        self, mdp: Any, pi: Tensor, metric: Metric, scheme: Scheme, center: Array, generator: Generators
-    ) -> Tally:
-        weights = metric.weights if isinstance(metric, AverageValue) else "initial"
-        if not isinstance(weights, str) or weights == "uniform":
+    def _sample(self, mdp: Any, pi: Tensor, trace: Trace, center: Array, generator: Generators) -> Tally:
+        returns, policies, fades = trace.returns, plain_policies(self, pi), trace.fades()
+        if not isinstance(returns.weights, str) or returns.weights != "initial":
             raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
-        batch, rule = plain_policies(self, pi).numpy(), scheme.rule()
-        sums, totals = np.zeros((*batch.shape, 2)), np.zeros((len(batch), 3))
-        for member, seed in enumerate(draw_seeds(generator, len(batch))):
-            bonus = -metric.entropy * (batch[member] * log_or_zero(batch[member])).sum(-1)
-            for pairs, rewards, cut in self._play(batch[member], scheme, seed):
-                credit = Credit(pairs, rewards + bonus[pairs // self.n_actions], *rule, center.flat[member])
+        sums, totals, bonuses = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3)), trace.bonuses(policies)
+        for member, seed in enumerate(draw_seeds(generator, len(policies))):
+            for pairs, rewards, cut in self._play(policies[member].numpy(), trace, seed):
+                paid = rewards + bonuses[member, pairs // self.n_actions]
+                credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, center.flat[member])
                 total = credit_steps(credit, np.arange(len(pairs)), sums[member].reshape(-1, 2))
                 # The long run is a mean over steps, of which a truncated trajectory has fewer.
-                totals[member] += (total * (scheme.horizon / len(pairs) if scheme.long_run else 1), len(pairs), cut)
-        return averaged(scheme, self.episodes, sums, *totals.T)
+                totals[member] += (total * (trace.horizon / len(pairs) if returns.long_run else 1), len(pairs), cut)
+        return Tally.of(sums, totals, self.episodes, trace.weight)
 
-    def _play(self, pi: Array, scheme: Scheme, seed: int) -> Iterator[tuple[Array, Array, bool]]:
+    def _play(self, pi: Array, trace: Trace, seed: int) -> Iterator[tuple[Array, Array, bool]]:
         """Each trajectory's pairs and rewards, and whether it was cut.
 
         Each copy plays a fixed number. Taking the first ones to finish would favour short episodes.
@@ -83,8 +80,8 @@ class EnvReinforce(Reinforce):
             for i in np.flatnonzero(left):
                 observation, reward, terminated, truncated, _ = envs[i].step(actions[i] + self._first_action)
                 trails[i].append((states[i] * self.n_actions + actions[i], float(reward)))
-                ended = terminated and not scheme.long_run
-                done = ended or len(trails[i]) == scheme.horizon or (truncated and not terminated)
+                ended = terminated and not trace.returns.long_run
+                done = ended or len(trails[i]) == trace.horizon or (truncated and not terminated)
                 if done:
                     pairs, paid = zip(*trails[i], strict=True)
                     yield np.array(pairs), np.array(paid), not ended

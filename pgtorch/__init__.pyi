@@ -10,7 +10,10 @@ from pgtorch.envs.readers.sources import make_mdp as make_mdp
 from pgtorch.envs.tabular import TabularEnv as TabularEnv
 from pgtorch.errors import InputError as InputError
 from pgtorch.errors import RunError as RunError
+from pgtorch.estimators.protocol import Estimate as Estimate
+from pgtorch.estimators.protocol import exact as exact
 from pgtorch.estimators.reinforce import reinforce as reinforce
+from pgtorch.experiments.recorder import Recorder as Recorder
 from pgtorch.experiments.saved import load_run as load_run
 from pgtorch.figures.policy import plot_policy as plot_policy
 from pgtorch.mdp import TabularMDP as TabularMDP
@@ -18,7 +21,8 @@ from pgtorch.metrics import AverageReward as AverageReward
 from pgtorch.metrics import AverageValue as AverageValue
 from pgtorch.metrics import average_reward as average_reward
 from pgtorch.metrics import average_value as average_value
-from pgtorch.objectives.iteration import optimum as optimum
+from pgtorch.objectives.protocol import advantages as advantages
+from pgtorch.objectives.protocol import optimum as optimum
 from pgtorch.policies import LinearSoftmaxPolicy as LinearSoftmaxPolicy
 from pgtorch.policies import MLPPolicy as MLPPolicy
 from pgtorch.policies import SoftmaxPolicy as SoftmaxPolicy

@@ -115,6 +115,8 @@ class TabularMDP:
             order = order[probability.arrays()[0, order] != 0]
         self.pair, self.next_state, self.terminated = pair[order], next_state[order], terminated[order]
         self.state = self.pair // self.n_actions
+        #: Where each outcome leads: its next state or, if it terminates, the node S.
+        self.head = np.where(self.terminated, self.n_states, self.next_state)
         self._numbers = (
             probability.select(order),
             reward.select(order),
@@ -211,7 +213,7 @@ class TabularMDP:
         table, n = self.table, self.n_states
         self.check_dense(self.n_actions)
         transitions = np.zeros((n + 1, self.n_actions, n + 1))
-        next_state = np.where(self.terminated, n, self.next_state)
+        next_state = self.head
         ending = np.zeros(n + 1, bool)
         ending[self.next_state[self.terminated]] = not self.restarts
         idle = self.terminated & (table.reward == 0) & (self.next_state == self.state)
@@ -223,7 +225,7 @@ class TabularMDP:
             transitions[..., :n] += transitions[..., n:] * table.initial
         elif not marks_suffice:
             ending, transitions[n, :, n], n = np.arange(n + 1) == n, 1.0, n + 1
-        rewards = np.bincount(self.pair, table.probability * table.reward, n * self.n_actions).reshape(n, -1)
+        rewards = np.pad(self.expected(table.reward), ((0, n - self.n_states), (0, 0)))
         arrays = transitions[:n, :, :n], rewards, np.append(table.initial, 0.0)[:n], ending[:n]
         return Arrays(*map(torch.tensor, arrays))
 
@@ -244,6 +246,11 @@ class TabularMDP:
     def table(self) -> Table:
         """The current numbers, normalised, without derivatives."""
         return self._tabulate() if self.live else self.derived(TabularMDP._tabulate)
+
+    def expected(self, by_outcome: Array) -> Array:
+        """The mean over each pair's outcomes, [S, A]. That of `table.reward` is r(s, a)."""
+        sums = np.bincount(self.pair, self.table.probability * by_outcome, self.n_states * self.n_actions)
+        return sums.reshape(self.n_states, self.n_actions)
 
     def snapshot(self, unit: float = 1.0) -> Self:
         """The model as it is now, for a result that is computed later. Its rewards are counted in `unit`."""

@@ -1,78 +1,86 @@
-"""The two objectives: the average value v̄_π and the average reward r̄_π."""
+"""The public objectives. Each checks its arguments, and hands the work to its criterion in `objectives`."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pgtorch._runtime.autograd import transformed
+from pgtorch.checks import as_policy
 from pgtorch.errors import InputError, check_number
 from pgtorch.mdp import TabularMDP
-from pgtorch.objectives.chain import Chain, check_shape, checked
-from pgtorch.objectives.fused import fused, reaches_several_classes
-from pgtorch.values import Weights, check_weights, effective_horizon, fixed_weights, is_stationary, restore_batch
+from pgtorch.objectives.discounted import Discounted
+from pgtorch.objectives.long_run import LongRun
+from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.total import Total
+from pgtorch.weights import Weights, check_weights, is_stationary
 
 
-def _ordinary(mdp: TabularMDP, pi: Tensor) -> bool:
-    """Whether the fused kernel may try. Its answer is the general one, to rounding."""
-    check_shape(mdp, pi)
-    return pi.is_cpu and not mdp.live and not transformed(pi)
+class _Metric:
+    """An objective with every method of the protocol."""
+
+    _criterion: Any
+
+    def __call__(self, mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
+        value: Tensor = self._criterion(mdp, as_policy(mdp, pi))
+        return value
+
+    def advantages(self, mdp: TabularMDP, pi: Tensor) -> Any:
+        return self._criterion.advantages(mdp, as_policy(mdp, pi))
+
+    def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Any:
+        return self._criterion.occupancy(mdp, as_policy(mdp, pi))
+
+    def optimum(self, mdp: TabularMDP) -> Optimum:
+        best: Optimum = self._criterion.optimum(mdp)
+        return best
+
+    def returns(self) -> Returns:
+        returns: Returns = self._criterion.returns()
+        return returns
 
 
 @dataclass(frozen=True)
-class AverageReward:
-    """The average reward as a value, called as `metric(mdp, pi)`. `entropy` adds τ H(π(·|s)) to r_π(s)."""
+class AverageReward(_Metric):
+    """The long-run objective r̄_π = Σ_s d_π(s) r_π(s). Call it as `metric(mdp, pi)`.
+
+    `entropy` = τ adds τ H(π(·|s)) to r_π(s).
+    """
 
     entropy: float = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "entropy", check_number("entropy", self.entropy, 0))
+        vars(self).update(entropy=check_number("entropy", self.entropy, 0))
 
-    def __call__(self, mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
-        def general(pi: Tensor, _: Any = None) -> Tensor:
-            chain = Chain(mdp, checked(mdp, pi), "long run", self.entropy)
-            return restore_batch(pi, (chain.distribution() * chain.rewards()).sum(-1))
-
-        if _ordinary(mdp, pi) and not reaches_several_classes(mdp):
-            return fused(mdp.continuing(), pi, 1.0, self.entropy, None, general)
-        return general(pi)
+    @cached_property
+    def _criterion(self) -> LongRun:
+        return LongRun(self.entropy)
 
 
 @dataclass(frozen=True)
-class AverageValue:
-    """The average value as a value, called as `metric(mdp, pi)`. `entropy` adds τ H(π(·|s)) to r_π(s)."""
+class AverageValue(_Metric):
+    """The discounted objective v̄_π = Σ_s d(s) v_π(s), where `weights` gives d. Call it as `metric(mdp, pi)`.
+
+    `entropy` = τ adds τ H(π(·|s)) to r_π(s).
+    """
 
     gamma: float
     weights: Weights = "initial"
     entropy: float = 0.0
 
     def __post_init__(self) -> None:
-        vars(self).update(
-            gamma=check_number("gamma", self.gamma, 0, 1), entropy=check_number("entropy", self.entropy, 0)
-        )
+        vars(self).update(gamma=check_number("gamma", self.gamma, 0, 1))
+        vars(self).update(entropy=check_number("entropy", self.entropy, 0))
         check_weights(self.weights)
+        if is_stationary(self.weights) and self.gamma == 1:
+            raise InputError("stationary weights need gamma < 1, as v̄ = r̄ / (1 − gamma). Use the average reward.")
+
+    @cached_property
+    def _criterion(self) -> Discounted | LongRun:
         if is_stationary(self.weights):
-            effective_horizon(self.gamma)
-
-    def __call__(self, mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
-        if is_stationary(self.weights):
-            return AverageReward(self.entropy)(mdp, pi) * effective_horizon(self.gamma)
-        ordinary = _ordinary(mdp, pi)
-        weights = fixed_weights(mdp, self.weights, pi.shape[:-2])
-
-        def general(pi: Tensor, members: Any = slice(None)) -> Tensor:
-            chain = Chain(mdp, checked(mdp, pi), self.gamma, self.entropy)
-            own = torch.as_tensor(weights if len(weights) == 1 else weights[members], device=chain.pi.device)
-            return restore_batch(pi, chain.average_value(own.expand(len(chain.pi), -1)))
-
-        if ordinary and self.gamma < 1 and not isinstance(weights, Tensor):
-            return fused(mdp, pi, self.gamma, self.entropy, weights, general)
-        return general(pi)
-
-
-Metric: TypeAlias = AverageValue | AverageReward
+            return LongRun(self.entropy, scale=1 / (1 - self.gamma))
+        return (Total if self.gamma == 1 else Discounted)(self.gamma, self.weights, self.entropy)
 
 
 def average_value(
@@ -92,17 +100,3 @@ def average_reward(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Te
     Episodes restart when they end. The gradient includes the change in d_π.
     """
     return AverageReward()(mdp, pi)
-
-
-def discount_of(metric: Metric) -> float | None:
-    """γ for a value with fixed weights, and None for a metric of the long run."""
-    if isinstance(metric, AverageValue):
-        return None if is_stationary(metric.weights) else metric.gamma
-    if not isinstance(metric, AverageReward):
-        raise InputError(f"metric must be AverageValue(gamma) or AverageReward(), not {metric!r}.")
-    return None
-
-
-def long_run_scale(metric: Metric) -> float:
-    """The multiple of r̄_π that a metric of the long run is."""
-    return effective_horizon(metric.gamma) if isinstance(metric, AverageValue) else 1.0

@@ -1,5 +1,6 @@
 """Policies: modules that take no input and give `pi`, the probabilities [..., S, A]."""
 
+from collections.abc import Sequence
 from typing import Any, Self, TypeGuard
 
 import torch
@@ -88,3 +89,25 @@ class MLPPolicy(nn.Module):
 
     def forward(self) -> Tensor:
         return softmax(torch.tanh(self.features @ self.inner + self.bias) @ self.outer)
+
+
+class FixedPolicy(nn.Module):
+    """Given probabilities, for a stored run whose own policy is not ours to rebuild."""
+
+    pi: Tensor
+
+    def __init__(self, pi: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("pi", pi)
+
+    def forward(self) -> Tensor:
+        return self.pi
+
+
+def trainable(policy: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in policy.parameters() if parameter.requires_grad]
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """A copy of a policy's one parameter, or of its gradient; of several, all as one vector."""
+    return parts[0].clone() if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from pgtorch.cli import announcing_compilation, command, given_flags, parse
 from pgtorch.errors import InputError, check_count
-from pgtorch.records.settings import Settings, read_settings
+from pgtorch.records.settings import PART_SETTINGS, Settings, read_settings
 
 MAX_SEEDS = 10_000
-_OWNERS = {"env_kwargs": "env", "gradient_kwargs": "gradient", "optimizer_kwargs": "optimizer"}
 _METHOD = ("optimizer", "gradient", "policy", "entropy")  # what the optimiser's defaults depend on
 
 
@@ -29,7 +28,7 @@ class Options(Settings):
     config: Path | None = None
     """A TOML file with the settings above, such as a run's config.toml. Flags win."""
     seeds: int | None = None
-    """Train this many seeds, from --seed on, as one batch, each in seed-K/ under --out."""
+    """Train this many seeds, from --seed on, side by side, each in seed-K/ under --out."""
     resume: Path | None = None
     """Go on with this run, or this folder of seeds, to more --updates if given."""
 
@@ -58,7 +57,8 @@ def main(arguments: Sequence[str] | None) -> int:
 def _override(stored: Settings, options: Options, flags: set[str]) -> Settings:
     """Flags win. Arguments add to the file's, unless a flag has replaced what they were arguments of."""
     changes = {name: getattr(options, name) for name in Settings.__dataclass_fields__ if name in flags}
-    for name, owner in _OWNERS.items():
+    for owner in ("env", *PART_SETTINGS):
+        name = f"{owner}_kwargs"
         kept = changes.get(owner, getattr(stored, owner)) == getattr(stored, owner)
         changes[name] = (getattr(stored, name) if kept else {}) | changes.get(name, {})
     settings = replace(stored, **changes)

@@ -14,11 +14,14 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.bias import logit_gradient
 from pgtorch.analysis.moments import reinforce_moments
 from pgtorch.errors import InputError
-from pgtorch.estimators.reinforce import default_horizon, reinforce
+from pgtorch.estimators.reinforce import reinforce
+from pgtorch.estimators.trace import default_horizon
 from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageReward, AverageValue, Metric, discount_of
+from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.objectives.protocol import Objective, returns_of
 from pgtorch.scale import unit_of
-from pgtorch.values import fixed_weights, policy_rewards, policy_transitions, state_values
+from pgtorch.values import policy_rewards, policy_transitions, state_values
+from pgtorch.weights import fixed_weights
 
 BATCHES = 100
 _RESAMPLES = 1000
@@ -56,7 +59,7 @@ class Finding:
 
 def variants(
     mdp: TabularMDP, pi: Tensor, value: AverageValue, short: int, traces: Sequence[float]
-) -> Iterator[tuple[str, Metric, dict[str, Any]]]:
+) -> Iterator[tuple[str, AverageValue | AverageReward, dict[str, Any]]]:
     """The name, metric and options of each estimator. Baselines are the exact values, and the centre is r̄."""
     yield "plain", value, {}
     yield "baseline", value, {"baseline": state_values(mdp, pi, value.gamma)}
@@ -71,7 +74,7 @@ def examine(
     name: str,
     mdp: TabularMDP,
     pi: Tensor,
-    metric: Metric,
+    metric: AverageValue | AverageReward,
     options: dict[str, Any],
     episodes: int,
     generator: torch.Generator,
@@ -104,16 +107,16 @@ def examine(
     return Finding(name, horizon, *exact, *_sampled(means, truth, each))
 
 
-def _tries_and_terms(mdp: TabularMDP, pi: Tensor, metric: Metric) -> tuple[Array, float]:
+def _tries_and_terms(mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[Array, float]:
     """Roughly, how often an episode tries each pair, and the norm of the gradient if no returns cancelled in it."""
-    gamma, horizon = discount_of(metric), default_horizon(metric)
-    moves = policy_transitions(mdp.continuing() if gamma is None else mdp, pi)
-    reach = torch.linalg.inv(torch.eye(len(pi)) - min(1 if gamma is None else gamma, 1 - 1 / horizon) * moves).abs()
-    start = torch.as_tensor(fixed_weights(mdp, getattr(metric, "weights", "initial")))[0]
+    sampled, horizon = returns_of(metric), default_horizon(metric)
+    moves = min(sampled.gamma, 1 - 1 / horizon) * policy_transitions(sampled.task(mdp), pi)
+    reach = torch.linalg.inv(torch.eye(len(pi)) - moves).abs()
+    start = torch.as_tensor(fixed_weights(mdp, sampled.weights))[0]
     tries, returns = (start @ reach)[:, None] * pi, reach @ policy_rewards(mdp, pi).abs()
-    terms = float((tries * (1 - pi) * returns[:, None]).norm()) / (horizon if gamma is None else 1)
+    terms = float((tries * (1 - pi) * returns[:, None]).norm()) / (horizon if sampled.long_run else 1)
     # With next to no discount, the solver's error is bounded only beside the rewards, however small the terms are.
-    floor = float(np.abs(mdp.table.reward).max()) if gamma is None or gamma > 0.999 else 0.0
+    floor = float(np.abs(mdp.table.reward).max()) if sampled.gamma > 0.999 else 0.0
     return tries.numpy().ravel(), max(terms, floor)
 
 

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.significance import p_value_above_zero
+from pgtorch.checks import one_policy
 from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.estimators.protocol import Estimator, estimate, exact
 from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import Metric
-from pgtorch.objectives.chain import plain_policies
+from pgtorch.objectives.protocol import Objective, check_objective
 from pgtorch.scale import norm, unit_of
 
 _SHARED = (TabularMDP, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -47,21 +48,6 @@ class BiasCheck:
         return f"{verdict} (p = {self.p_value:.2g}, confidence {self.confidence:g}, noise {self.noise:.1%})"
 
 
-def differentiable(estimate: object) -> Tensor:
-    """What an estimator returned, if it has a gradient."""
-    if not isinstance(estimate, Tensor) or not estimate.requires_grad:
-        raise InputError("an estimator must return a tensor that depends on pi, so that it has a gradient.")
-    return estimate
-
-
-def one_policy(mdp: TabularMDP, pi: Tensor) -> Tensor:
-    """`pi` as normalised float64 [S, A] on the CPU."""
-    batch = plain_policies(mdp, pi)
-    if pi.ndim != 2:
-        raise InputError(f"pi must be one policy, [S, A], not a batch of shape {list(pi.shape)}.")
-    return batch[0] / batch[0].sum(-1, True)
-
-
 def through_softmax(pi: Tensor, by_pi: Tensor) -> Tensor:
     """π (x − E_π x). Measuring x from the likeliest action keeps that action's entry accurate as π saturates."""
     weighted = torch.where(pi > 0, pi * (by_pi - by_pi.gather(-1, pi.argmax(-1, True))), 0)
@@ -72,11 +58,11 @@ def logit_gradient(function: Callable[[Tensor], Tensor], pi: Tensor) -> Array:
     """The gradient of function(pi) with respect to the logits of a table that gives `pi`."""
     with torch.enable_grad():
         leaf = pi.detach().requires_grad_()
-        (by_pi,) = torch.autograd.grad(differentiable(function(leaf)).sum(), leaf)
+        (by_pi,) = torch.autograd.grad(function(leaf).sum(), leaf)
     return through_softmax(pi, by_pi).numpy(force=True)
 
 
-def _as_it_stands(estimator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _as_it_stands(estimator: Estimator) -> Estimator:
     """The estimator, copied for each call so that it learns nothing. Copies share worlds and random streams."""
     copied: dict[int, Any] = {}
     try:
@@ -97,10 +83,10 @@ def _rounding(objective: Callable[[Tensor], Tensor], pi: Tensor, truth: Array) -
 
 
 def check_estimator(
-    estimator: Callable[..., Tensor],
+    estimator: Estimator,
     mdp: TabularMDP,
     pi: Tensor,
-    metric: Metric,
+    metric: Objective,
     *,
     samples: int = 2000,
     confidence: float = 0.999,
@@ -118,12 +104,15 @@ def check_estimator(
     confidence = check_number("confidence", confidence, 0.5, 1)
     generator = generator or torch.Generator().manual_seed(0)
     estimator = _as_it_stands(estimator)
-    truth = logit_gradient(partial(metric, mdp), pi)
+    check_objective(metric)
+    truth = logit_gradient(lambda pi: estimate(exact, mdp, pi, metric, None).objective, pi)
     rounding = _rounding(partial(metric, mdp), pi, truth)
     allowed = check_number("tolerance", tolerance, 0) * norm(truth) + rounding
 
     def error(generator: torch.Generator) -> Array:
-        return (logit_gradient(lambda pi: estimator(mdp, pi, metric, generator=generator), pi) - truth).ravel()
+        return (
+            logit_gradient(lambda pi: estimate(estimator, mdp, pi, metric, generator).objective, pi) - truth
+        ).ravel()
 
     def seeded_error() -> Array:
         return error(torch.Generator().manual_seed(0))

@@ -1,7 +1,7 @@
 """The mean and variance of REINFORCE, with no sampling.
 
 One trajectory gives ĝ = Σ_t ωᵗ ψ_t (G_t − b(S_t)), where G_t = Σ_k λᵏ R_{t+k+1} and, for tabular logits,
-ψ_t = e(A_t) − π(·|S_t) in the row of S_t. The estimators differ in ω and λ: see `Scheme`.
+ψ_t = e(A_t) − π(·|S_t) in the row of S_t. The estimators differ in ω and λ: see `Trace`.
 """
 
 import math
@@ -14,14 +14,17 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.analysis.bias import one_policy, through_softmax
+from pgtorch.analysis.bias import through_softmax
+from pgtorch.checks import as_policy, one_policy
+from pgtorch.entropy import log_policy
 from pgtorch.errors import InputError
-from pgtorch.estimators.reinforce import TRACE_DECAY, Scheme, log_or_zero, spread_over
+from pgtorch.estimators.reinforce import TRACE_DECAY
+from pgtorch.estimators.trace import Trace, broadcast
 from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageValue, Metric, long_run_scale
-from pgtorch.objectives.chain import Chain
-from pgtorch.objectives.comparison import advantages
-from pgtorch.values import discounted_occupancy, fixed_weights, policy_transitions, stationary_distribution
+from pgtorch.metrics import AverageValue
+from pgtorch.objectives.protocol import Objective, advantages
+from pgtorch.values import chain_of, discounted_occupancy, policy_transitions, stationary_distribution
+from pgtorch.weights import fixed_weights
 
 MAX_STATES = 1000
 
@@ -47,7 +50,7 @@ def check_size(mdp: TabularMDP) -> None:
 def reinforce_moments(
     mdp: TabularMDP,
     pi: Tensor,
-    metric: Metric,
+    metric: Objective,
     *,
     horizon: float | None = None,
     baseline: Any = None,
@@ -62,28 +65,27 @@ def reinforce_moments(
     """
     check_size(mdp)
     mdp = mdp.snapshot()
-    endless, given, pi = horizon == math.inf, pi, one_policy(mdp, pi)
-    scheme = Scheme.of(metric, None if endless else horizon, trace_decay, discount_steps)  # type: ignore[arg-type]
-    baseline = spread_over("baseline", 0.0 if baseline is None else baseline, (mdp.n_states,))
-    center = float(spread_over("center", center, ())) if scheme.long_run else 0.0
-    weights = metric.weights if isinstance(metric, AverageValue) and not scheme.long_run else "initial"
-    start = torch.as_tensor(fixed_weights(mdp, weights))[0].detach().cpu()
-    mdp = mdp.continuing() if scheme.long_run else mdp
+    endless, given, pi = horizon == math.inf, as_policy(mdp, pi), one_policy(mdp, pi)
+    trace = Trace.of(metric, None if endless else horizon, trace_decay, discount_steps)  # type: ignore[arg-type]
+    baseline = broadcast("baseline", 0.0 if baseline is None else baseline, (mdp.n_states,))
+    center = float(broadcast("center", center, ())) if trace.returns.long_run else 0.0
+    start = torch.as_tensor(fixed_weights(mdp, trace.returns.weights))[0].detach().cpu()
+    mdp = trace.returns.task(mdp)
     if endless:
-        visits, q = _endless(mdp, pi, metric, scheme, start, discount_steps)
+        visits, q = _endless(mdp, pi, metric, trace, start, discount_steps)
         worth = visits[:, None] * q
     else:
-        visits, worth = _cut(mdp, pi, scheme, start, metric.entropy, center)
-    worth = worth - metric.entropy * visits[:, None] * torch.from_numpy(log_or_zero(pi.numpy()))
+        visits, worth = _cut(mdp, pi, trace, start, trace.returns.entropy, center)
+    worth = worth - trace.returns.entropy * visits[:, None] * log_policy(pi)
     mean = through_softmax(pi, worth)
 
     def variance() -> float:
-        if scheme.long_run or not endless or metric.entropy:
+        if trace.returns.long_run or not endless or trace.returns.entropy:
             raise InputError(
                 "the variance has a closed form here only for the average value with fixed weights, "
                 "horizon=math.inf and no entropy bonus. Otherwise sample it, as `pgtorch audit` does."
             )
-        return max(_second_moment(mdp, pi, scheme, start, baseline) - float(mean.square().sum()), 0.0)
+        return max(_second_moment(mdp, pi, trace, start, baseline) - float(mean.square().sum()), 0.0)
 
     return Moments(mean.to(given), variance)
 
@@ -96,25 +98,25 @@ def _lifetime_visits(mdp: TabularMDP, pi: Tensor, start: Tensor, what: str) -> T
 
 
 def _endless(
-    mdp: TabularMDP, pi: Tensor, metric: Metric, scheme: Scheme, start: Tensor, discount_steps: bool
+    mdp: TabularMDP, pi: Tensor, metric: Objective, trace: Trace, start: Tensor, discount_steps: bool
 ) -> tuple[Tensor, Tensor]:
     """Σ_t ωᵗ Pr(S_t = s), and the advantages under λ."""
-    if scheme.long_run:
-        if scheme.decay == 1:
+    if trace.returns.long_run:
+        if trace.decay == 1:
             raise InputError("trace_decay=1 has no limit at horizon=math.inf: its returns never end.")
-        visits = long_run_scale(metric) * stationary_distribution(mdp, pi)
+        visits = trace.returns.scale * stationary_distribution(mdp, pi)
     elif not discount_steps:
         visits = _lifetime_visits(mdp, pi, start, "the mean without γᵗ")
-    elif scheme.fade == 1:
+    elif trace.fade == 1:
         metric(mdp, pi)  # raises unless the total reward is defined; then endless visits have no advantage
-        visits = Chain(mdp, pi[None], 1.0).system.visits(torch.cat([start, start.new_zeros(1)])[None]).plain()[0, :-1]
+        visits = chain_of(mdp, pi, 1.0).system.visits(torch.cat([start, start.new_zeros(1)])[None]).plain()[0, :-1]
     else:
-        visits = discounted_occupancy(mdp, pi, scheme.fade, start)
-    return visits, advantages(mdp, pi, AverageValue(scheme.decay, entropy=metric.entropy))
+        visits = discounted_occupancy(mdp, pi, trace.fade, start)
+    return visits, advantages(mdp, pi, AverageValue(trace.decay, entropy=trace.returns.entropy))
 
 
 def _cut(
-    mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, entropy: float, center: float
+    mdp: TabularMDP, pi: Tensor, trace: Trace, start: Tensor, entropy: float, center: float
 ) -> tuple[Tensor, Tensor]:
     """N(s) = Σ_{t<H} ωᵗ Pr(S_t = s), and the expected returns after each pair, summed with those weights.
 
@@ -123,26 +125,22 @@ def _cut(
     (Σ_{k<n} rᵀ Bᵏ). So a horizon costs its logarithm.
     """
     table, n = mdp.table, mdp.n_states
-    reward = torch.from_numpy(np.bincount(mdp.pair, table.probability * table.reward).reshape(n, -1))
-    bonus = -entropy * (pi * torch.from_numpy(log_or_zero(pi.numpy()))).sum(-1)
+    reward = torch.from_numpy(mdp.expected(table.reward))
+    bonus = -entropy * (pi * log_policy(pi)).sum(-1)
     paid, moves = (pi * reward).sum(-1) + bonus - center, policy_transitions(mdp, pi).T
     power, steps = torch.eye(n, dtype=pi.dtype), 0  # (Pᵀ)^steps
     visits, values, both = torch.zeros_like(start), torch.zeros_like(start), torch.zeros_like(moves)
-    for bit in f"{scheme.horizon - 1:b}":
-        forward, backward = scheme.fade**steps * power, scheme.decay**steps * power
+    for bit in f"{trace.horizon - 1:b}":
+        forward, backward = trace.fade**steps * power, trace.decay**steps * power
         both = forward @ both + both @ backward + visits[:, None] * values
         visits, values, power, steps = (visits + forward @ visits, values + values @ backward, power @ power, 2 * steps)
         if bit == "1":
-            visits, values = start + scheme.fade * moves @ visits, paid + scheme.decay * values @ moves
-            both, power, steps = (start[:, None] * values + scheme.fade * moves @ both, moves @ power, steps + 1)
-    visits = start + scheme.fade * moves @ visits
-    later = _after_termination(mdp, both.numpy())[mdp.state, _heads(mdp)]
-    future = torch.from_numpy(np.bincount(mdp.pair, table.probability * later).reshape(n, -1))
-    return scheme.weight * visits, scheme.weight * (visits[:, None] * reward + scheme.decay * future)
-
-
-def _heads(mdp: TabularMDP) -> Array:
-    return np.where(mdp.terminated, mdp.n_states, mdp.next_state)
+            visits, values = start + trace.fade * moves @ visits, paid + trace.decay * values @ moves
+            both, power, steps = (start[:, None] * values + trace.fade * moves @ both, moves @ power, steps + 1)
+    visits = start + trace.fade * moves @ visits
+    later = _after_termination(mdp, both.numpy())[mdp.state, mdp.head]
+    future = torch.from_numpy(mdp.expected(later))
+    return trace.weight * visits, trace.weight * (visits[:, None] * reward + trace.decay * future)
 
 
 def _after_termination(mdp: TabularMDP, by_state: Array) -> Array:
@@ -156,7 +154,7 @@ def _of_others(rows: Array) -> Array:
     return np.asarray(padded.cumsum(-1)[:, :-2] + padded[:, ::-1].cumsum(-1)[:, ::-1][:, 2:])
 
 
-def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b: Array) -> float:
+def _second_moment(mdp: TabularMDP, pi: Tensor, trace: Trace, start: Tensor, b: Array) -> float:
     """E‖ĝ‖². Only steps t ≤ u in the same state s meet, since each ψ lies in its state's row.
 
     Split G_t into the rewards before u and λ^{u−t} G_u. Given S_u = s, the step u contributes the vectors
@@ -164,10 +162,10 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
 
     G_t − b is unchanged if each reward becomes its TD error and b becomes b − v_π. Then no large numbers cancel.
     """
-    omega, gamma, n, table, head = scheme.fade, scheme.decay, mdp.n_states, mdp.table, _heads(mdp)
+    omega, gamma, n, table, head = trace.fade, trace.decay, mdp.n_states, mdp.table, mdp.head
     if omega == 1:
         _lifetime_visits(mdp, pi, start, "the variance with undiscounted steps")
-    chain, policy, s = Chain(mdp, pi[None], gamma), pi.numpy(), mdp.state
+    chain, policy, s = chain_of(mdp, pi, gamma), pi.numpy(), mdp.state
     rho, b = (
         table.reward + chain.steps(rewards := chain.rewards())[0].numpy(),
         b - chain.system.values(rewards)[0, :n].numpy(),
@@ -176,11 +174,11 @@ def _second_moment(mdp: TabularMDP, pi: Tensor, scheme: Scheme, start: Tensor, b
     @cache
     def inverse(discount: float) -> Array:
         """K, [S + 1, S]. The last row is for what follows a terminating outcome."""
-        system = Chain(mdp, pi[None], discount).system
+        system = chain_of(mdp, pi, discount).system
         return np.hstack([system.values(unit[None]).numpy().T for unit in torch.eye(n + 1, dtype=pi.dtype)[:n]])
 
     def expected(by_outcome: Array) -> Array:
-        return np.bincount(mdp.pair, table.probability * by_outcome).reshape(n, -1)
+        return mdp.expected(by_outcome)
 
     def scored(by_pair: Array) -> Array:
         """E[ψ · by_pair], dotted with the ψ of each outcome's action."""

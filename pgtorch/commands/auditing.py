@@ -12,7 +12,7 @@ from pgtorch.analysis.moments import check_size
 from pgtorch.cli import printable, say, table
 from pgtorch.envs.readers.sources import open_world
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.experiments.parts import build_policy, seeded
+from pgtorch.experiments.parts import build, seeded
 from pgtorch.experiments.saved import trained_policy
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure
 from pgtorch.metrics import AverageValue
@@ -37,7 +37,7 @@ def audit(
     if run is None:
         settings = Settings().changed(changes)
         world = open_world(settings.env, settings.env_kwargs)
-        mdp, note, pi = world.mdp, world.note, build_policy(settings, world, seeded(settings.seed))().detach()
+        mdp, note, pi = world.mdp, world.note, build(settings, "policy", world, seeded(settings.seed))().detach()
         subject = f"logits of deviation {settings.init_scale:g}" if settings.init_scale else "the uniform policy"
     else:
         saved, pi = trained_policy(run)

@@ -10,6 +10,7 @@ from pgtorch.commands import jobs
 from pgtorch.envs.readers.sources import is_file, open_world
 from pgtorch.errors import InputError
 from pgtorch.records.folder import locked
+from pgtorch.records.settings import PART_SETTINGS
 
 
 @contextmanager
@@ -36,7 +37,8 @@ def run_batches(client: Any, batches: list[jobs.Runs], halted: Callable[[], bool
     halt = Event(client=client)
 
     firsts = [next(iter(batch.values())) for batch in batches]
-    modules = {name.partition(":")[0] for s in firsts for name in (s.env, s.gradient, s.optimizer) if ":" in name}
+    names = {getattr(settings, key) for settings in firsts for key in ("env", *PART_SETTINGS)}
+    modules = {name.partition(":")[0] for name in names if ":" in name}
     for module in modules:
         if (source := Path(module.removesuffix(".py") + ".py")).is_file():
             client.upload_file(str(source))

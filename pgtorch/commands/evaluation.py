@@ -20,10 +20,11 @@ from pgtorch.envs.readers.sources import World, is_file
 from pgtorch.envs.readers.toy_text import Env, discrete
 from pgtorch.envs.readers.verify import Witness
 from pgtorch.errors import InputError, check_count
-from pgtorch.estimators.reinforce import default_horizon
+from pgtorch.estimators.trace import default_horizon
 from pgtorch.experiments.saved import trained_policy, world_of
 from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageReward, AverageValue, Metric
+from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.objectives.protocol import Objective
 
 _LONGEST_DEFAULT, _FRAMES = 5000, 200
 
@@ -77,7 +78,7 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
         raise InputError(f"--gif must name a .gif file in a folder that exists, not {gif}.")
     saved, pi = trained_policy(run)
     settings, long_run = saved.config, saved.config.metric == "reward" or saved.config.weights == "stationary"
-    metric: Metric = AverageReward() if long_run else AverageValue(settings.gamma)
+    metric: Objective = AverageReward() if long_run else AverageValue(settings.gamma)
     horizon = min(default_horizon(metric), _LONGEST_DEFAULT) if horizon is None else check_count("horizon", horizon)
     world = world_of(run, settings, real=True)
     if gif is not None:
@@ -139,7 +140,9 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
             notes.append(
                 f"The run's objective has the weights {settings.weights}, but the environment chooses the start."
             )
-    if settings.entropy:
+    if ":" in settings.metric:
+        notes.append(f"The run's own objective, {settings.metric}, is not what the environment pays.")
+    elif settings.entropy:
         notes.append("The run's objective includes an entropy bonus, which the environment does not pay.")
     say("\n".join(["", table(["", "sampled (95% interval)", "exact"], rows), "", *notes]).rstrip())
     if gif is not None:

@@ -15,11 +15,12 @@ from pgtorch.commands.stopping import StopRequest, stop_requests
 from pgtorch.disk import replacing
 from pgtorch.envs.readers.sources import World, open_world
 from pgtorch.errors import InputError, RunError
-from pgtorch.experiments.parts import resolve
+from pgtorch.experiments.parts import build, resolve
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world
 from pgtorch.experiments.study import Combination
 from pgtorch.mdp import TabularMDP
+from pgtorch.objectives.protocol import knows, returns_of
 from pgtorch.records import folder
 from pgtorch.records.settings import Settings
 
@@ -42,12 +43,13 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
             if world.env_kwargs != asked.env_kwargs:
                 raise InputError("map_name=None would draw another map for each run. Give the map as desc.")
             try:
-                dry_run(asked, world)
+                dry_run(asked, world, len(combination.seeds))
             except InputError:
                 raise
             except Exception:
                 pass  # not the settings' fault: the runs will fail by themselves, and the rest go on
-            if asked.gamma == 1 or asked.metric == "reward" or asked.weights == "stationary":
+            metric = build(asked, "metric")
+            if knows(metric, "returns") and returns_of(metric).gamma == 1:
                 warn_if_blind(asked, world, best_value(asked, world))
         left, finished = {}, {}
         for path, settings in replace(combination, settings=resolve(asked, world)).runs(out).items():

@@ -11,11 +11,11 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch.cli import quoted
 from pgtorch.envs.readers.sources import World
-from pgtorch.experiments.parts import metric_of
+from pgtorch.experiments.parts import build
 from pgtorch.experiments.saved import load_run
 from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import discount_of, long_run_scale
 from pgtorch.objectives.improvement import moves_of, prune
+from pgtorch.objectives.protocol import knows, returns_of
 from pgtorch.records.folder import PICTURE, read_metrics, read_summary
 from pgtorch.records.settings import Settings
 from pgtorch.solver.graph import reach
@@ -26,10 +26,10 @@ _MAX_ROWS, _MAX_COLUMNS, _LINE = 32, 40, 110
 
 def metric_name(settings: Settings) -> str:
     weights = f"state {settings.weights}" if isinstance(settings.weights, int) else f"{settings.weights} weights"
-    name = (
-        "average reward" if settings.metric == "reward" else f"average value (gamma {settings.gamma:.12g}, {weights})"
-    )
-    return name + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
+    names = {"value": f"average value (gamma {settings.gamma:.12g}, {weights})", "reward": "average reward"}
+    if settings.metric not in names:
+        return f"objective {settings.metric}"
+    return names[settings.metric] + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
 
 
 def heading(settings: Settings, world: World, seeds: int, steps_env: bool) -> str:
@@ -45,22 +45,17 @@ def heading(settings: Settings, world: World, seeds: int, steps_env: bool) -> st
 
 def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
     """Warn if a policy can be optimal without ever doing anything useful."""
-    mdp, metric = world.mdp, metric_of(settings)
-    if mdp is None or best is None or settings.entropy:
+    mdp, metric = world.mdp, build(settings, "metric")
+    if mdp is None or best is None or not knows(metric, "returns") or (returns := returns_of(metric)).entropy:
         return
-    table = mdp.table
-    rewards = np.bincount(mdp.pair, table.probability * table.reward).reshape(world.shape)
-    alive = (
-        reach(mdp.n_states, mdp.state[~mdp.terminated], mdp.next_state[~mdp.terminated], np.flatnonzero(table.initial))
-        >= 0
-    )
-    if np.ptp(rewards[alive]) == 0 and (discount_of(metric) is None or not rewards.any() or not mdp.terminated.any()):
+    table, onward = mdp.table, ~mdp.terminated
+    rewards = mdp.expected(table.reward)
+    alive = reach(mdp.n_states, mdp.state[onward], mdp.next_state[onward], np.flatnonzero(table.initial)) >= 0
+    if np.ptp(rewards[alive]) == 0 and (returns.long_run or not rewards.any() or onward.all()):
         warnings.warn("every step pays the same, so this metric cannot tell policies apart.", stacklevel=1)
-    elif discount_of(metric) is None and mdp.terminated[alive[mdp.state]].any():
+    elif returns.long_run and mdp.terminated[alive[mdp.state]].any():
         # Look for a way to earn the best rate at every step, from the start, and never finish.
-        idle = (rewards >= best / long_run_scale(metric) - 1e-12 * np.abs(rewards).max()) & (
-            np.bincount(mdp.pair, mdp.terminated).reshape(world.shape) == 0
-        )
+        idle = (rewards >= best / returns.scale - 1e-12 * np.abs(rewards).max()) & (mdp.expected(mdp.terminated) == 0)
         prune(moves_of(mdp), idle)
         if idle[table.initial > 0].any(-1).all():
             warnings.warn(
@@ -90,10 +85,12 @@ def _advice(settings: Settings, gaps: Array, best: float) -> list[str]:
 
 
 def status(rows: list[dict[str, Any]]) -> str:
-    formats = {"estimate": ".6g"}
-    if rows and rows[0]["gap"] is not None:
-        formats = {"objective": _digits(rows[0]["objective"]), "gap": ".2e"}
-    return "  ".join(f"{k} {statistics.fmean(row[k] for row in rows):{f}}" for k, f in formats.items()) if rows else ""
+    if not rows:
+        return ""
+    objective = rows[0]["objective"]
+    formats = {"estimate": ".6g"} if objective is None else {"objective": _digits(objective), "gap": ".2e"}
+    shown = {name: form for name, form in formats.items() if rows[0][name] is not None}
+    return "  ".join(f"{name} {statistics.fmean(row[name] for row in rows):{form}}" for name, form in shown.items())
 
 
 def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
@@ -110,6 +107,8 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
 
     if world.mdp is None:
         lines.append(result("estimate", "estimate", ".6g", "  (sampled: there is no model to give the exact value)"))
+    elif summaries[0]["optimum"] is None:
+        lines.append(result("objective", "objective", _digits(summaries[0]["objective"]), "  (it knows no optimum)"))
     else:
         digits = _digits(summaries[0]["optimum"])
         lines += [

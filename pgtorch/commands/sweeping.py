@@ -60,8 +60,6 @@ def sweep(study: Path, out: Path, workers: int | None, scheduler: str | None, re
         raise InputError(f"{out} is a file, and a study needs a folder.")
     total = sum(len(combination.seeds) for combination in combinations)
     workers = min(total, joblib.cpu_count() if workers is None else check_count("workers", workers))
-    if any(len(c.seeds) > 1 and c.settings.seedless for c in combinations):
-        warnings.warn("exact gradients from init_scale = 0 make every seed the same run.", stacklevel=1)
     stop = StopRequest()
     with tempfile.TemporaryDirectory() as scratch:
         halted = _Switch(Path(scratch, "running"), os.getpid())

@@ -1,7 +1,6 @@
 """Starting and resuming runs from the command line."""
 
 import signal
-import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from pgtorch.experiments.parts import steps_env
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world, world_of
 from pgtorch.records import folder
-from pgtorch.records.settings import Settings
+from pgtorch.records.settings import EXTERNAL, Settings
 
 
 def start(settings: Settings, out: Path | None, seeds: int | None, config: Path | None) -> int:
@@ -27,10 +26,8 @@ def start(settings: Settings, out: Path | None, seeds: int | None, config: Path 
     else:
         stored = None
     world = World.of(stored, settings.env_kwargs) if stored else open_world(settings.env, settings.env_kwargs)
-    settings = dry_run(settings, world)
+    settings = dry_run(settings, world, seeds or 1)
     best = best_value(settings, world)
-    if (seeds or 1) > 1 and settings.seedless:
-        warnings.warn("exact gradients from --init-scale 0 make every seed the same run.", stacklevel=1)
     try:
         out = out or folder.fresh_folder(f"{Path(settings.env).stem}-{settings.metric}-{settings.gradient}")
         own = range(settings.seed, settings.seed + (seeds or 0))
@@ -50,6 +47,8 @@ def resume(out: Path, updates: int | None) -> int:
     first, settings = next(iter(runs.items()))
     if any(replace(other, seed=settings.seed) != settings for other in runs.values()):
         raise InputError(f"the runs in {out} differ in more than their seeds. Resume them one at a time.")
+    if settings.optimizer == EXTERNAL:
+        raise InputError(f"{first} was recorded from a loop of its own, which alone can go on with it.")
     if settings.record == "minimal":
         raise InputError(
             f"{first} was recorded minimally and has no checkpoint; --config on its {folder.CONFIG} repeats it."

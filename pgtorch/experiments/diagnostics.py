@@ -1,63 +1,74 @@
-"""The numbers that a run logs, and when."""
+"""The numbers that a run logs."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.agents.loop import Record, joined, trainable
-from pgtorch.agents.team import Team
+from pgtorch.agents.loop import Learner
+from pgtorch.agents.record import Record
+from pgtorch.entropy import entropies
 from pgtorch.errors import InputError
-from pgtorch.estimators.reinforce import log_or_zero
 from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageReward, AverageValue, Metric
+from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.objectives.protocol import Objective
+from pgtorch.policies import joined, trainable
 from pgtorch.records.settings import Settings
 from pgtorch.scale import norm
 
+Row: TypeAlias = dict[str, Any]
+#: The exact objective and its gradient, against which an estimate is judged.
+Truth: TypeAlias = tuple[float, Array]
 
-def is_pictured(update: int) -> bool:
-    """Updates 0, 10, 100, 1,000, and so on."""
-    return update == 0 or (update >= 10 and str(update).rstrip("0") == "1")
 
-
-def _or_none(metric: Metric, mdp: TabularMDP, pi: Tensor) -> list[Any]:
+def _or_none(metric: Objective, mdp: TabularMDP, pis: Tensor) -> list[Any]:
     """A metric that is not trained may be undefined, at γ = 1."""
     try:
-        return metric(mdp, pi).tolist()
+        return metric(mdp, pis).tolist()
     except InputError:
-        return [None] if len(pi) == 1 else [_or_none(metric, mdp, one[None])[0] for one in pi]
+        return [None] if len(pis) == 1 else [_or_none(metric, mdp, pi[None])[0] for pi in pis]
 
 
-def rows_of(
-    team: Team, record: Record, shares: list[Record], settings: Settings, best: float | None, env_steps: list[int]
-) -> list[dict[str, Any]]:
-    """A row for each learner, about the policy in `record`, which the team must still have."""
-    mdp, sampled, nothing = record.mdp, settings.gradient != "exact", [None] * len(shares)
-    columns: dict[str, list[Any]] = {"update": [record.update] * len(shares), "env_steps": env_steps}
-    columns |= {"objective": nothing, "gap": nothing}
+def policy_columns(
+    mdp: TabularMDP | None, pis: Tensor, objectives: Sequence[Any], settings: Settings, best: float | None
+) -> list[Row]:
+    """What any run can log of policies [B, S, A], given their exact objectives."""
+    columns = {"objective": objectives, "gap": [None if best is None else best - value for value in objectives]}
     if mdp is not None:
-        truth = record.metric(mdp, team()) if sampled else record.objective
-        objectives = truth.tolist()
-        columns |= {"objective": objectives, "gap": [best - objective for objective in objectives]}
         weights = settings.weights if settings.gamma < 1 or settings.weights != "stationary" else "initial"
         for name, metric in (("value", AverageValue(settings.gamma, weights)), ("reward", AverageReward())):
             known = name == settings.metric and not settings.entropy
-            columns[f"average_{name}"] = objectives if known else _or_none(metric, mdp, record.pi)
-    gradients = [share.gradient.numpy().ravel() for share in shares]
-    columns["entropy"] = [float(-(pi * log_or_zero(pi)).sum()) / len(pi) + 0.0 for pi in record.pi.numpy()]
-    columns["gradient_norm"] = norms = list(map(_norm, gradients))
-    if sampled:
-        columns["estimate"] = record.objective.tolist()
-        columns["cut_share"] = nothing if record.tally is None else record.tally.cut.tolist()
-    if sampled and mdp is not None:
-        parts = iter(torch.autograd.grad(truth.sum(), trainable(team)))
-        truths = [joined([next(parts) for _ in own]).numpy().ravel() for own in team.own_parameters]
-        cases = list(zip(gradients, norms, truths, map(_norm, truths), strict=True))
-        columns["gradient_cosine"] = [float((g / a * t / b).sum()) if a and b else 0.0 for g, a, t, b in cases]
-        columns["gradient_error"] = [_norm(g - t) / b if b else None for g, _, t, b in cases]
+            columns[f"average_{name}"] = objectives if known else _or_none(metric, mdp, pis)
+    columns["entropy"] = [float(each.mean()) + 0.0 for each in entropies(pis).numpy()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _norm(vector: Array) -> float:
-    return float(norm(vector))
+def truth_of(mdp: TabularMDP, learner: Learner) -> Truth:
+    """At the learner's policy as it stands."""
+    objective = learner.metric(mdp, learner.policy()).sum()
+    gradient = torch.autograd.grad(objective, trainable(learner.policy), materialize_grads=True)
+    return objective.item(), joined(gradient).numpy()
+
+
+def rows_of(
+    records: Sequence[Record], truths: Sequence[Truth | None], settings: Settings, best: float | None
+) -> list[Row]:
+    """A row for each record, given the truth at its policy if its gradient is sampled and there is a model."""
+    objectives = [
+        record.objective.sum().item() if record.is_exact else truth and truth[0]
+        for record, truth in zip(records, truths, strict=True)
+    ]
+    rows = policy_columns(records[0].mdp, torch.stack([record.pi for record in records]), objectives, settings, best)
+    for row, record, truth in zip(rows, records, truths, strict=True):
+        gradient = record.gradient.numpy()
+        row["gradient_norm"] = size = float(norm(gradient))
+        if not record.is_exact:
+            row |= {"estimate": record.objective.sum().item(), "cut_share": None}
+        if truth is not None:
+            true, true_size = truth[1], norm(truth[1])
+            row["gradient_cosine"] = float((gradient / size * true / true_size).sum()) if size and true_size else 0.0
+            row["gradient_error"] = float(norm(gradient - true) / true_size) if true_size else None
+        row |= {name: float(value) for name, value in record.logged.items() if row.get(name) is None}
+    return rows

@@ -1,128 +1,157 @@
-"""Carrying out runs: the loop of `ascend` for a team of seeds, with logs and checkpoints between its steps."""
+"""Carrying out runs: the training loop for a group of seeds, with what it yields logged and saved."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from pgtorch._runtime.threads import serial_torch
-from pgtorch.agents.loop import Record, measure
-from pgtorch.agents.team import Team
+from pgtorch.agents.loop import Learner, check_finite, learn, measure
+from pgtorch.agents.natural import IgnoredEstimator
+from pgtorch.agents.record import Record
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, RunError
-from pgtorch.experiments.diagnostics import is_pictured, rows_of
-from pgtorch.experiments.parts import build_learner, metric_of, resolve
-from pgtorch.experiments.writer import RunWriter
-from pgtorch.metrics import Metric
-from pgtorch.objectives.iteration import optimum
+from pgtorch.experiments.diagnostics import Row, Truth, rows_of, truth_of
+from pgtorch.experiments.parts import build, build_learner, resolve, seeded
+from pgtorch.experiments.resuming import restore, state_of
+from pgtorch.experiments.writer import RunWriter, is_pictured
+from pgtorch.objectives.protocol import knows, optimum
 from pgtorch.records import checkpoint, folder
-from pgtorch.records.settings import Settings
+from pgtorch.records.settings import PART_SETTINGS, Settings
 
 CHECKPOINT_SECONDS = 3.0
-TEAM_SIZE = 64
-_TEAM_PAIRS = 20_000_000  # a team of large policies is smaller
+_GROUP_SIZE = 64
+_GROUP_PAIRS = 20_000_000  # a group of large policies is smaller
 
 
 class Progress(NamedTuple):
     done: int  # updates, summed over the seeds
-    rows: list[dict[str, Any]]  # the latest of each seed in the current team
+    rows: list[Row]  # the latest of each seed in the current group
 
 
-def _measure(team: Team, world: World, metric: Metric, update: int) -> Record:
-    return measure(world.mdp, team, metric, team.estimate, team.generators, update)
-
-
-def dry_run(settings: Settings, world: World) -> Settings:
+def dry_run(settings: Settings, world: World, seeds: int) -> Settings:
     """Resolve the settings and try one update, so that bad input fails before any folder exists."""
     settings = resolve(settings, world)
     folder.config_text(settings)
-    team = Team([build_learner(settings, world)])
-    team.step(team.shares(_measure(team, world, metric_of(settings), 0)))
-    checkpoint.encode(team.learners[0].state_dict())
+    learner = build_learner(settings, world)
+    with warnings.catch_warnings(action="error", category=IgnoredEstimator):
+        try:
+            ((record,),) = learn(world.mdp, [learner], 0, 1)
+        except IgnoredEstimator as warning:
+            raise InputError(f"with the gradient {settings.gradient}: {warning}") from None
+    if record.pi.shape != world.shape:
+        raise InputError(f"the policy must give pi of shape {list(world.shape)}, not {list(record.pi.shape)}.")
+    checkpoint.encode(state := state_of(learner, settings))
+    built_in = not any(":" in getattr(settings, name) for name in PART_SETTINGS)
+    if seeds > 1 and built_in and torch.equal(state["generator"], seeded(settings.seed).get_state()):
+        warnings.warn("exact gradients from init_scale = 0 make every seed the same run.", stacklevel=1)
     return settings
 
 
 @serial_torch()
 def best_value(settings: Settings, world: World) -> float | None:
-    return None if world.mdp is None else optimum(world.mdp, metric_of(settings)).value
+    metric = build(settings, "metric")
+    return optimum(world.mdp, metric).value if world.mdp and knows(metric, "optimum") else None
 
 
 def train(
     runs: Mapping[Path, Settings], world: World, best: float | None, stop: Callable[[], bool]
 ) -> Iterator[Progress]:
-    """Start or resume the runs in these folders, which differ only in their seeds.
+    """Start or resume the runs in these folders, which differ only in their seeds, and yield as they go.
 
-    It yields after each update. Once `stop()` is true, it saves each run and ends.
+    Once `stop()` is true, it saves each run and ends.
     """
-    size = max(1, min(TEAM_SIZE, _TEAM_PAIRS // (world.shape[0] * world.shape[1])))
+    size = max(1, min(_GROUP_SIZE, _GROUP_PAIRS // (world.shape[0] * world.shape[1])))
     items, done = list(runs.items()), 0
     try:
-        for first in range(0, len(items), size):
+        for index in range(0, len(items), size):
             with ExitStack() as locks, serial_torch():
-                writers = []
-                for path, settings in items[first : first + size]:
-                    locks.enter_context(folder.locked(path))
-                    writers.append(RunWriter(path, settings, world, build_learner(settings, world), best))
                 # Seeds that were killed between two of their checkpoints are at different updates.
-                for update in sorted({writer.update for writer in writers}, reverse=True):
-                    team = [writer for writer in writers if writer.update == update]
-                    writers = [writer for writer in writers if writer.update < update]
-                    yield from _train_team(team, world, best, done, stop)
+                groups: dict[int, _Group] = {}
+                for path, settings in items[index : index + size]:
+                    locks.enter_context(folder.locked(path))
+                    learner = build_learner(settings, world)
+                    first = restore(learner, path, settings, world, best)
+                    group = groups.setdefault(first, _Group(settings, world, best, first))
+                    group.learners.append(learner)
+                    group.writers.append(RunWriter(path, settings, world, first))
+                for group in groups.values():
+                    for updates in group.train(stop, pictured=not done):
+                        yield Progress(done + len(group.learners) * updates, group.rows)
                     if stop():
                         return
-                    done += len(team) * team[0].settings.updates
+                    done += len(group.learners) * group.settings.updates
     except OSError as error:
         raise RunError(
             f"cannot write the run: {error}. Its last checkpoint stays, and --resume goes on from it."
         ) from error
 
 
-def _train_team(
-    writers: list[RunWriter], world: World, best: float | None, done: int, stop: Callable[[], bool]
-) -> Iterator[Progress]:
-    settings, team = writers[0].settings, Team([writer.learner for writer in writers])
-    metric, saved = metric_of(settings), time.monotonic()
-    rows: list[dict[str, Any]] = []
+class _Group:
+    """Seeds that have made the same number of `updates`, and go on together."""
 
-    def observe(update: int, logged: bool) -> tuple[list[Record], list[dict[str, Any]]]:
+    def __init__(self, settings: Settings, world: World, best: float | None, updates: int) -> None:
+        self.settings, self.mdp, self.best, self.updates = settings, world.mdp, best, updates
+        self.learners: list[Learner] = []
+        self.writers: list[RunWriter] = []
+        self.rows: list[Row] = []
+
+    def train(self, stop: Callable[[], bool], pictured: bool) -> Iterator[int]:
+        """Yield the updates made so far. Drawing each seed as it goes would outweigh training, so one is `pictured`."""
+        for writer in self.writers:
+            writer.begin()
+        if self.settings.record == "full":
+            self._save()
         try:
-            record = _measure(team, world, metric, update)
+            truths, saved = self._truths(), time.monotonic()
+            for records in learn(self.mdp, self.learners, self.updates, self.settings.updates):
+                number = records[0].update
+                self.updates = number + 1
+                if folder.is_logged(number):
+                    self._log(records, truths, applied=True)
+                if pictured and is_pictured(number):
+                    self.writers[0].draw(number, records[0].pi)
+                yield self.updates
+                if stop() or time.monotonic() - saved > CHECKPOINT_SECONDS:
+                    self._save()
+                    saved = time.monotonic()
+                    if stop():
+                        return
+                truths = self._truths()
+            if self.settings.record == "full":
+                self._save()  # before the last measurement draws random numbers, so that a longer run draws the same
+            records = [measure(self.mdp, learner, self.updates) for learner in self.learners]
+            self._log(records, truths, applied=False)
         except (InputError, RunError) as error:
-            for writer in writers:
+            for writer in self.writers:
                 writer.flush()
-            kept = " The last checkpoint stays." if settings.record == "full" else ""
-            raise RunError(f"{error}{kept}") from error
-        shares, steps = team.shares(record), [writer.env_steps for writer in writers]
-        return shares, rows_of(team, record, shares, settings, best, steps) if logged else []
+            raise RunError(f"{error}{' The last checkpoint stays.' * (self.settings.record == 'full')}") from error
+        for writer, record in zip(self.writers, records, strict=True):
+            writer.finish(record.pi, self.best)
+        yield self.updates
 
-    def save() -> None:
-        if not team().isfinite().all():  # never replace a good checkpoint with this one
-            observe(writers[0].update, False)
-        for writer in writers:
-            writer.save()
+    def _truths(self) -> list[Truth | None]:
+        """What the next update's estimates will be judged against, if they are sampled and will be logged."""
+        logged = folder.is_logged(self.updates) or self.updates == self.settings.updates
+        if not logged or self.mdp is None or self.settings.gradient == "exact":
+            return [None] * len(self.learners)
+        self._check_finite()
+        return [truth_of(self.mdp, learner) for learner in self.learners]
 
-    for writer in writers:
-        writer.begin()
-    for update in range(writers[0].update, settings.updates):
-        shares, new = observe(update, folder.is_logged(update))
-        for writer, row in zip(writers, new, strict=False):
-            writer.log(row)
-        if is_pictured(update) and not done:  # drawing every seed as it goes would outweigh their training
-            writers[0].draw(shares[0].pi)
-        team.step(shares)
-        for writer, share in zip(writers, shares, strict=True):
-            writer.update, writer.env_steps = update + 1, writer.env_steps + share.env_steps
-        if time.monotonic() - saved > CHECKPOINT_SECONDS:
-            save()
-            saved = time.monotonic()
-        yield Progress(done + len(writers) * (update + 1), rows := new or rows)
-        if stop():
-            save()
-            return
-    if settings.record == "full":
-        save()  # before the last measurement draws random numbers, so that a longer run draws the same ones
-    shares, rows = observe(settings.updates, True)
-    for writer, share, row in zip(writers, shares, rows, strict=True):
-        writer.finish(share.pi, row, best)
-    yield Progress(done + len(writers) * settings.updates, rows)
+    def _log(self, records: list[Record], truths: list[Truth | None], applied: bool) -> None:
+        self.rows = rows_of(records, truths, self.settings, self.best)
+        for writer, learner, record, row in zip(self.writers, self.learners, records, self.rows, strict=True):
+            writer.log(record.update, learner.env_steps - applied * record.env_steps, row)
+
+    def _check_finite(self) -> None:
+        for learner in self.learners:
+            check_finite(learner.policy(), "policy", self.updates)
+
+    def _save(self) -> None:
+        self._check_finite()  # never replace a good checkpoint with a diverged one
+        for writer, learner in zip(self.writers, self.learners, strict=True):
+            writer.save(self.updates, state_of(learner, writer.settings))

@@ -12,10 +12,10 @@ from torch import nn
 from pgtorch._runtime.compiled import Array
 from pgtorch.envs.readers.sources import World, is_file, open_world
 from pgtorch.errors import InputError
-from pgtorch.experiments.parts import metric_of
+from pgtorch.experiments.parts import build
 from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import Metric
-from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
+from pgtorch.objectives.protocol import Objective
+from pgtorch.policies import FixedPolicy, LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
 from pgtorch.records import checkpoint
 from pgtorch.records.folder import CHECKPOINT, WORLD, another_world, read_config, read_metrics, read_summary, read_world
 from pgtorch.records.settings import Settings
@@ -32,8 +32,10 @@ class Run:
     summary: dict[str, Any] | None  # None until the run has finished
 
     @property
-    def metric(self) -> Metric:
-        return metric_of(self.config)
+    def metric(self) -> Objective:
+        """The run's objective. If that is a user's own, reading this imports its module."""
+        metric: Objective = build(self.config, "metric")
+        return metric
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
@@ -45,16 +47,21 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         saved = checkpoint.load(path / CHECKPOINT)
         if world is not None and saved.get("world") not in (None, world.fingerprint()):
             raise another_world(path)
-        state = saved["policy"]
-        if "logits" in state:
-            policy = SoftmaxPolicy(*state["logits"].shape)
-        elif "weights" in state:
-            policy = LinearSoftmaxPolicy(state["features"])
-        else:
-            hidden, n_actions = state["outer"].shape
-            policy = MLPPolicy(state["features"], n_actions, hidden, torch.Generator())
-        policy.load_state_dict(state)
+        policy = FixedPolicy(saved["pi"]) if "pi" in saved else _built_in_policy(saved["policy"])
     return Run(config, world, policy, read_metrics(path), read_summary(path))
+
+
+def _built_in_policy(state: dict[str, torch.Tensor]) -> nn.Module:
+    policy: nn.Module
+    if "logits" in state:
+        policy = SoftmaxPolicy(*state["logits"].shape)
+    elif "weights" in state:
+        policy = LinearSoftmaxPolicy(state["features"])
+    else:
+        hidden, n_actions = state["outer"].shape
+        policy = MLPPolicy(state["features"], n_actions, hidden, torch.Generator())
+    policy.load_state_dict(state)
+    return policy
 
 
 def trained_policy(folder: Path) -> tuple[Run, torch.Tensor]:
@@ -63,7 +70,7 @@ def trained_policy(folder: Path) -> tuple[Run, torch.Tensor]:
     if run.policy is None:
         cause = "was recorded minimally" if run.config.record == "minimal" else f"has no {CHECKPOINT}"
         raise InputError(f"{folder} {cause}, so it holds no policy.")
-    return run, run.policy().detach()
+    return run, run.policy().detach().double()
 
 
 def world_of(folder: Path, settings: Settings, real: bool) -> World:

@@ -16,7 +16,7 @@ from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.analysis.bias import one_policy
+from pgtorch.checks import as_tensor, one_policy
 from pgtorch.envs.tabular import COLOURS, paint
 from pgtorch.errors import InputError, check_number
 from pgtorch.figures.style import PALETTE, shorten_ticks
@@ -44,7 +44,7 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
     With no MDP it shows the probabilities alone.
     """
     gamma, grid = check_number("gamma", gamma, 0, 1), None if mdp is None else mdp.grid
-    pi = pi.detach().cpu() if mdp is None else one_policy(mdp, pi)
+    pi = as_tensor(pi).detach().cpu() if mdp is None else one_policy(mdp, pi)
     shape = (1, 1) if grid is None else (len(grid.rows), len(grid.rows[0]))
     panels, side = 1 if mdp is None else 3, 4.0 if max(shape) <= 25 else 7.0
     height = side * 0.8 * float(np.clip(shape[0] / shape[1], 0.3, 1)) + 1.3

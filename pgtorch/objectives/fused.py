@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import scaled_by, unwrapped_apply
+from pgtorch._runtime.autograd import scaled_by, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
+from pgtorch.checks import checked
+from pgtorch.entropy import NEGLIGIBLE
 from pgtorch.mdp import TOLERANCE, Table, TabularMDP
-from pgtorch.objectives.chain import NEGLIGIBLE, checked
 from pgtorch.solver import LONGEST_TIME
 from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
-from pgtorch.solver.graph import Graph, class_roots, graph_of, reached
+from pgtorch.solver.graph import Graph, closed_classes, graph_of
 from pgtorch.solver.ordering import Tree, analyse
 
 #: Values reach 1 / (1 − γ) times the rewards, so up to here subtracting them loses three digits at most.
@@ -34,32 +35,16 @@ class _Task(NamedTuple):
     root: int  # of the one class that the long run reaches
 
 
-def _classes(mdp: TabularMDP) -> tuple[Array, Array]:
-    """With every action possible: a label for each node's closed class, and the labels of those reached."""
-    graph = mdp.derived(graph_of)
-    present = (graph.head < graph.size)[None]
-    present[0, : len(mdp.pair)] = mdp.table.probability > 0
-    present[0, len(mdp.pair) : -graph.size] = mdp.table.initial[graph.restarts] > 0
-    present[0, -1] = not mdp.terminated.any()
-    root = class_roots(graph, present, np.arange(graph.size))[0]
-    return root, np.unique(root[reached(graph, present, mdp.table.initial[None] > 0)[0] & (root < graph.size)])
-
-
-def reaches_several_classes(mdp: TabularMDP) -> bool:
-    """Whether a policy with no zeros can end in more than one closed class of the continuing task."""
-    return len((_classes(mdp) if mdp.live else mdp.derived(_classes))[1]) > 1
-
-
 def _long_run_roots(mdp: TabularMDP) -> tuple[Array, int]:
     """The last node of each closed class to be eliminated, and that of the class reached."""
-    (label, (end,)), backwards = mdp.derived(_classes), np.argsort(-mdp.derived(analyse).rank)
+    (label, (end,)), backwards = mdp.derived(closed_classes), np.argsort(-mdp.derived(analyse).rank)
     labels, firsts = np.unique(label[backwards], return_index=True)
     return backwards[firsts[labels < len(label)]], int(backwards[firsts[labels == end][0]])
 
 
 @inner_kernel
 def _log_share(row: Pointer, n_actions: int, a: int, scale: float) -> float:
-    """log π(a|s), as `entropies` takes it."""
+    """log π(a|s), as `log_policy` takes it."""
     if row[a] * scale <= 0.75:
         return math.log(row[a] * scale) if row[a] * scale > NEGLIGIBLE else 0.0
     others = 0.0
@@ -246,6 +231,11 @@ class _Fused(torch.autograd.Function):
 
 
 _apply = unwrapped_apply(_Fused)
+
+
+def is_ordinary(mdp: TabularMDP, pi: Tensor) -> bool:
+    """Whether the kernel may try. Its answer is that of the definition, to rounding."""
+    return pi.is_cpu and not mdp.live and not transformed(pi)
 
 
 def fused(

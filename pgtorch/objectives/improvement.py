@@ -21,8 +21,7 @@ class Moves(NamedTuple):
 
 
 def moves_of(mdp: TabularMDP) -> Moves:
-    table = mdp.table
-    head = np.where(mdp.terminated, mdp.n_states, mdp.next_state)
+    table, head = mdp.table, mdp.head
     possible = np.flatnonzero(table.probability)
     order = possible[np.argsort(head[possible], kind="stable")]
     arrivals = np.searchsorted(head[order], np.arange(mdp.n_states + 2))

@@ -73,7 +73,9 @@ class Dashboard:
 
     def add_row(self, row: dict[str, Any]) -> None:
         shown = [
-            Summary.Value(tag=tag, simple_value=row[name]) for name, tag in TAGS.items() if row.get(name) is not None
+            Summary.Value(tag=TAGS.get(name, f"method/{name}"), simple_value=value)
+            for name, value in row.items()
+            if name != "update" and value is not None
         ]
         self._add(row["update"], summary=Summary(value=shown))
 

@@ -2,8 +2,10 @@
 
 import csv
 import functools
+import io
 import itertools
 import json
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -145,28 +147,29 @@ class MetricsFile:
     """`metrics.csv`. Rows from `first_update` on are dropped: a killed run may have logged past its checkpoint."""
 
     def __init__(self, folder: Path, first_update: int) -> None:
-        self._path, self._lines = folder / METRICS, []
+        self._path, self._text = folder / METRICS, io.StringIO()
+        self._writer: csv.DictWriter[str] | None = None
         if first_update:
             history, update = read_metrics(folder), 0
-            for found in history.get("update", ()):
-                if found != update or update >= first_update:
+            for row in zip(*(column.tolist() for column in history.values()), strict=True):
+                if row[0] != update or update >= first_update:
                     break
+                cells = {name: None if math.isnan(cell) else cell for name, cell in zip(history, row, strict=True)}
+                self.add(cells | {name: int(cell) for name, cell in zip(("update", "env_steps"), row, strict=False)})
                 update = next_logged(update)
             if update < first_update:
                 raise InputError(
                     f"{self._path} has lost the row of update {update:,}, so the history would have a gap."
                 )
-            lines = read_text(latest(self._path), 2**30).split()
-            self._lines = lines[: 1 + int((history["update"] < first_update).sum())]
 
     def add(self, row: dict[str, Any]) -> None:
-        self._lines = self._lines or [",".join(row)]
-        self._lines.append(
-            ",".join("" if row.get(name) is None else repr(row[name]) for name in self._lines[0].split(","))
-        )
+        if self._writer is None:
+            self._writer = csv.DictWriter(self._text, list(row), extrasaction="ignore", lineterminator="\n")
+            self._writer.writeheader()
+        self._writer.writerow(row)
 
     def flush(self) -> None:
-        publish(self._path, "".join(f"{line}\n" for line in self._lines).encode())
+        publish(self._path, self._text.getvalue().encode())
 
 
 def another_world(folder: Path) -> InputError:

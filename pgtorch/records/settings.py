@@ -3,7 +3,6 @@
 import ast
 import difflib
 import json
-import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +16,10 @@ from pgtorch.disk import read_text
 from pgtorch.errors import InputError, check_count, check_number
 
 _MAX_TOML_BYTES = 16 * 2**20
+#: The settings that name a part. Each has arguments, under its name and `_kwargs`.
+PART_SETTINGS = ("metric", "policy", "gradient", "optimizer")
+#: The policy, gradient and optimizer of a run that a `Recorder` wrote.
+EXTERNAL = "external"
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -61,16 +64,20 @@ class Settings:
     """The world: a Gymnasium id such as FrozenLake-v1 or module:Env-v0, a map (.txt, .csv, .tsv), or .npz arrays."""
     env_kwargs: Pairs = field(default_factory=dict)
     """Arguments of the world, as in `layout=maze size=31` or `is_slippery=false map_name=8x8`."""
-    metric: Literal["value", "reward"] = "value"
-    """What to maximise: the average (discounted) value, or the average reward per step."""
+    metric: str = "value"
+    """What to maximise: value (the average discounted value), reward (per step), or your own module:name."""
+    metric_kwargs: Pairs = field(default_factory=dict)
+    """Arguments of your own objective."""
     gamma: float = 0.9
     """The discount of the average value, from 0 to 1."""
     weights: int | Literal["initial", "uniform", "stationary"] = "initial"
     """The states that the average value averages over: one by its index, or a distribution by its name."""
     entropy: float = 0.0
     """The weight of an entropy bonus. The gap is then measured to the regularised optimum."""
-    policy: Literal["table", "linear", "mlp"] = "table"
-    """One logit for each state and action, a linear function of features, or a small network."""
+    policy: str = "table"
+    """table (a logit for each state and action), linear (in features), mlp, or your own module:name."""
+    policy_kwargs: Pairs = field(default_factory=dict)
+    """Arguments of your own policy, which is called with the MDP; for mlp, hidden=32."""
     init_scale: float = 0.0
     """The standard deviation of the first logits; 0 starts from the uniform policy."""
     gradient: str = "exact"
@@ -109,14 +116,6 @@ class Settings:
         for name, low in (("episodes", 1), ("horizon", 1), ("updates", 0), ("seed", 0)):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, low, 2**62 if value > 2**62 else inf)
-        for name, known in (("gradient", ("exact", "reinforce")), ("optimizer", ("adam", "sgd", "natural"))):
-            if (value := getattr(self, name)) not in known and not re.fullmatch(r"[^:]+:\w+", value):
-                raise InputError(f"{name} must be {', '.join(known)} or module:name, not {value!r}.")
-
-    @property
-    def seedless(self) -> bool:
-        """Whether nothing in the run is drawn at random."""
-        return self.gradient == "exact" and not self.init_scale and self.policy != "mlp" and ":" not in self.optimizer
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with others, by name. Dotted names such as `env_kwargs.seed` set one argument."""

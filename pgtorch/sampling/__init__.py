@@ -1,1 +1,1 @@
-"""Walks through an MDP, and the sums along them. Nothing here uses the solver."""
+"""Walks through an MDP, and the sums along them."""

@@ -11,11 +11,12 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import LONG_WORK, spread
+from pgtorch.checks import as_policy, plain_policies
 from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import TabularMDP
-from pgtorch.objectives.chain import plain_policies
 from pgtorch.sampling.walks import LANES, Walk, alias_tables, record_episodes
-from pgtorch.values import Weights, fixed_weights, is_stationary, stationary_distribution
+from pgtorch.values import stationary_distribution
+from pgtorch.weights import Weights, fixed_weights, is_stationary
 
 #: A generator, one for each member of the batch, or None for PyTorch's global one.
 Generators: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
@@ -87,6 +88,7 @@ def sample(
 
     In `mdp.continuing()` nothing terminates: the next state of a last step is the next episode's first.
     """
+    pi = as_policy(mdp, pi)
     batch = plain_policies(mdp, pi).numpy()
     episodes, horizon = check_count("episodes", episodes), check_count("horizon", horizon, 1, MAX_HORIZON)
     if (steps := len(batch) * episodes * horizon) > (most := min(_MAX_RECORDED_STEPS, memory_limit() // _STEP_BYTES)):

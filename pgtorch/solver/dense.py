@@ -5,17 +5,20 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import gathered
 from pgtorch.errors import InputError
-from pgtorch.solver.graph import Graph
+from pgtorch.mdp import TabularMDP
 from pgtorch.solver.scaled import Scaled
+from pgtorch.solver.system import System
 
 MAX_STATES = 2000
 _MAX_WIDE_STATES = 1000  # with a separate exponent, autograd keeps 5 S³ bytes
 
 
-class DenseSystem:
-    """The matrix L of links with weights `choice * chance` [B, links], eliminated in the order of the nodes."""
+class DenseSystem(System):
+    """State reduction in the order of the nodes."""
 
-    def __init__(self, graph: Graph, choice: Tensor, chance: Tensor, wide: Tensor | None) -> None:
+    def __init__(self, mdp: TabularMDP, choice: Tensor, chance: Tensor, wide: Tensor | None) -> None:
+        super().__init__(mdp, choice, chance, wide)
+        graph = self.graph
         self.wide = wide is not None and bool(gathered(wide).any())
         n, limit = graph.size, _MAX_WIDE_STATES if self.wide else MAX_STATES
         if n - 1 > limit:

@@ -27,7 +27,7 @@ def graph_of(mdp: TabularMDP) -> Graph:
     restarts = np.arange(hub) if mdp.live else np.flatnonzero(mdp.table.initial)
     restarts = restarts if mdp.terminated.any() else restarts[:0]
     tail = np.concatenate([mdp.state, np.full(len(restarts), hub), np.arange(hub + 1)])
-    head = np.concatenate([np.where(mdp.terminated, hub, mdp.next_state), restarts, np.full(hub + 1, hub + 1)])
+    head = np.concatenate([mdp.head, restarts, np.full(hub + 1, hub + 1)])
     return Graph(hub + 1, tail, head, restarts)
 
 
@@ -70,3 +70,19 @@ def reached(graph: Graph, present: Array, sources: Array, backwards: bool = Fals
     starts = np.flatnonzero(np.pad(sources, ((0, 0), (0, graph.size + 1 - sources.shape[1]))))
     before = reach(size, head, tail, starts) if backwards else reach(size, tail, head, starts)
     return before.reshape(len(present), graph.size + 1)[:, :-1] >= 0
+
+
+def closed_classes(mdp: TabularMDP) -> tuple[Array, Array]:
+    """With every action possible: a label for each node's closed class, and the labels of those reached."""
+    graph = mdp.derived(graph_of)
+    present = (graph.head < graph.size)[None]
+    present[0, : len(mdp.pair)] = mdp.table.probability > 0
+    present[0, len(mdp.pair) : -graph.size] = mdp.table.initial[graph.restarts] > 0
+    present[0, -1] = not mdp.terminated.any()
+    root = class_roots(graph, present, np.arange(graph.size))[0]
+    return root, np.unique(root[reached(graph, present, mdp.table.initial[None] > 0)[0] & (root < graph.size)])
+
+
+def reaches_several_classes(mdp: TabularMDP) -> bool:
+    """Whether a policy with no zeros can end in more than one closed class of the continuing task."""
+    return len((closed_classes(mdp) if mdp.live else mdp.derived(closed_classes))[1]) > 1

@@ -23,6 +23,7 @@ from pgtorch.solver.elimination import absorb_flows, backward, differences, elim
 from pgtorch.solver.graph import graph_of
 from pgtorch.solver.ordering import Tree, analyse, check_memory
 from pgtorch.solver.scaled import NOTHING, Scaled
+from pgtorch.solver.system import System
 
 
 @lean_kernel
@@ -120,11 +121,17 @@ class _Factors:
         return unpack(vectors, -scale) if self.wide else vectors
 
 
-class SparseSystem:
-    """The matrix L of links with weights `choice * chance` [B, links]. Members marked `wide` get wide numbers."""
+class SparseSystem(System):
+    """Compiled state reduction, in an order that keeps the factor sparse."""
+
+    cpu_only = True
+
+    @staticmethod
+    def rank(mdp: TabularMDP) -> Array:
+        return mdp.derived(analyse).rank
 
     def __init__(self, mdp: TabularMDP, choice: Tensor, chance: Tensor, wide: Tensor | None) -> None:
-        self.graph = mdp.derived(graph_of)
+        super().__init__(mdp, choice, chance, wide)
         self.weights = choice * chance  # only carries derivatives: the factors multiply for themselves
         left, right = choice.numpy(force=True), chance.numpy(force=True)
         kinds = np.zeros(len(left), bool) if wide is None else wide.numpy()
@@ -140,7 +147,6 @@ class SparseSystem:
         return values
 
     def scaled_values(self, rewards: Scaled) -> Scaled:
-        """The values of the wide members, with no derivative; 0 for the others."""
         (group,), shape = (group for group in self.groups if group.wide), self.unscaled.shape
         vectors = np.zeros(shape, complex)
         vectors[:, :-1] = pack(rewards.mantissa.numpy(force=True), np.asarray(rewards.exponent))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.estimators.reinforce import default_horizon
+from pgtorch.estimators.trace import default_horizon
 from pgtorch.sampling.walks import alias_tables, pick
 
 from support import close, from_rows, gradient, random_logits, random_mdp, two_steps, uniform

@@ -1,0 +1,54 @@
+"""What an update is, and the record that it steps from.
+
+An update is a torch optimiser, or update(policy, record), which changes the policy in place.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pgtorch.errors import InputError
+from pgtorch.estimators.protocol import Estimate
+from pgtorch.objectives import protocol
+
+Update: TypeAlias = torch.optim.Optimizer | Callable[[Any, "Record"], object]
+
+
+@dataclass
+class Record:
+    """What one update saw, before it changed the policy. Tensors keep the batch of `pi`."""
+
+    update: int  # from 0
+    pi: Tensor
+    gradient: Tensor  # uphill: shaped like the policy's parameter, or all of them flattened and joined
+    estimate: Estimate = field(repr=False)
+    metric: Any = field(repr=False)
+    mdp: Any = field(repr=False)
+    is_exact: bool = field(repr=False)  # whether the gradient is the metric's own
+
+    def __post_init__(self) -> None:
+        self.objective = self.estimate.objective.detach()
+        self.env_steps, self.samples, self.logged = self.estimate.env_steps, self.estimate.samples, self.estimate.logged
+        # Exact advantages are found when they are read, and a trained model may have changed by then.
+        self._model = self.mdp.snapshot() if getattr(self.mdp, "live", False) else self.mdp
+
+    @cached_property
+    def advantages(self) -> Tensor:
+        """A_π [..., S, A], entropy bonus included: the estimator's if it gave them, else exact."""
+        return self._given_or(self.estimate.advantages, protocol.advantages)
+
+    @cached_property
+    def occupancy(self) -> Tensor:
+        """The weight [..., S] of each state in the gradient: the estimator's if it gave it, else exact."""
+        return self._given_or(self.estimate.occupancy, protocol.occupancy)
+
+    def _given_or(self, given: Tensor | None, solve: Callable[..., Tensor]) -> Tensor:
+        if given is not None:
+            return torch.as_tensor(given).detach()
+        if self._model is None:
+            raise InputError("advantages need a model, or an estimator that samples them, such as REINFORCE.")
+        return solve(self._model, self.pi, self.metric)

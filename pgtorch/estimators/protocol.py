@@ -1,0 +1,50 @@
+"""What an estimator is.
+
+It is called as estimator(mdp, pi, metric, *, generator), and returns a tensor to differentiate, or an `Estimate`.
+An object that returns a tensor may add the rest in a method `as_estimate(tensor)`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from pgtorch.errors import InputError, check_count
+from pgtorch.objectives.protocol import Objective
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An `objective` to differentiate, and what else an estimator learned. The update's record carries all of it."""
+
+    objective: Tensor
+    env_steps: int = 0
+    advantages: Tensor | None = None  # [..., S, A]
+    occupancy: Tensor | None = None  # [..., S]
+    samples: Any = None  # whatever the update needs
+    logged: dict[str, float] = field(default_factory=dict)  # more columns for a run's metrics.csv
+
+
+Estimator: TypeAlias = Callable[..., Tensor | Estimate]
+
+
+def exact(mdp: Any, pi: Tensor, metric: Objective, *, generator: Any = None) -> Tensor:
+    """The estimator with no error: the metric itself."""
+    return metric(mdp, pi)
+
+
+def estimate(estimator: Estimator, mdp: Any, pi: Tensor, metric: Objective, generator: Any) -> Estimate:
+    """Call an estimator, and check what it returns."""
+    result = estimator(mdp, pi, metric, generator=generator)
+    found: Estimate = result if isinstance(result, Estimate) else getattr(estimator, "as_estimate", Estimate)(result)
+    if not isinstance(found.objective, Tensor) or not found.objective.requires_grad:
+        raise InputError("a metric or an estimator must return a tensor that depends on pi, so that it has a gradient.")
+    check_count("an estimate's env_steps", found.env_steps, 0)
+    for name, part, shape in (
+        ("advantages", found.advantages, pi.shape),
+        ("occupancy", found.occupancy, pi.shape[:-1]),
+    ):
+        if part is not None and getattr(part, "shape", None) != shape:
+            raise InputError(f"an estimate's {name} must be a tensor of shape {list(shape)}.")
+    return found

@@ -1,0 +1,159 @@
+"""What the score-function estimators share. With ψ_t = ∇log π(A_t|S_t), each gives for one trajectory
+
+    ĝ = weight · Σ_{t<H} ωᵗ ψ_t (G_t − b(S_t)),    where    G_t = δ_t + c G_{t+1}.
+
+They differ in the signal δ, its decay c and the fade ω. As ψ_t depends on the pair (S_t, A_t) alone, the sampler
+need only add up ωᵗ G_t and ωᵗ for each pair.
+"""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch._runtime.autograd import check_not_vmapped, float64, transformed
+from pgtorch._runtime.compiled import Array
+from pgtorch.checks import plain_policies
+from pgtorch.entropy import entropies, log_policy
+from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.mdp import TabularMDP, as_numbers
+from pgtorch.objectives.protocol import Objective, Returns, returns_of
+from pgtorch.sampling.sums import Tally, sum_up
+from pgtorch.sampling.trajectories import MAX_HORIZON, Generators, prepare_walks
+from pgtorch.sampling.walks import Credit
+from pgtorch.solver.graph import reaches_several_classes
+from pgtorch.weights import fixed_weights
+
+_NEGLIGIBLE, _LONGEST_DEFAULT, _LONG_RUN_STEPS = 1e-8, 100_000, 1000
+
+
+def default_horizon(metric: Objective) -> int:
+    """The steps until γᵗ ≤ 1e-8, and at most 100,000. For a metric of the long run, 1,000."""
+    returns = returns_of(metric)
+    if returns.long_run:
+        return _LONG_RUN_STEPS
+    if returns.gamma in (0, 1):
+        return _LONGEST_DEFAULT if returns.gamma else 1
+    return min(math.ceil(math.log(_NEGLIGIBLE) / math.log(returns.gamma)), _LONGEST_DEFAULT)
+
+
+class Trace(NamedTuple):
+    """The coefficients of one estimator, for the objective that `returns` describes."""
+
+    returns: Returns
+    horizon: int
+    weight: float
+    fade: float  # ω
+    decay: float  # c
+
+    @staticmethod
+    def of(metric: Objective, horizon: int | None, trace_decay: float, discount_steps: bool) -> "Trace":
+        returns, trace_decay = returns_of(metric), check_number("trace_decay", trace_decay, 0, 1)
+        steps = default_horizon(metric) if horizon is None else check_count("horizon", horizon, 1, MAX_HORIZON)
+        if not returns.long_run:
+            return Trace(returns, steps, 1.0, returns.gamma if discount_steps else 1.0, returns.gamma)
+        if not discount_steps:
+            raise InputError("discount_steps=False needs fixed weights: in the long run there is no γᵗ to drop.")
+        return Trace(returns, steps, returns.scale / steps, 1.0, trace_decay)
+
+    def fades(self) -> Array:
+        """ωᵗ for each step."""
+        return np.cumprod(np.r_[1.0, np.full(self.horizon - 1, self.fade)])
+
+    def bonuses(self, policies: Tensor) -> Array:
+        """What the entropy adds to each state's reward, [B, S]."""
+        entropy = self.returns.entropy
+        return entropy * entropies(policies).numpy() if entropy else np.zeros(policies.shape[:-1])
+
+    def sample(self, mdp: TabularMDP, pi: Tensor, episodes: int, center: Any, generator: Generators) -> Tally:
+        """The sums over `episodes` trajectories of each policy, with δ = the reward less `center`."""
+        returns, policies, batch = self.returns, plain_policies(mdp, pi), pi.shape[:-2]
+        if transformed(pi):
+            raise InputError("a sampled gradient has no forward mode. Use `backward` or `torch.autograd.grad`.")
+        if returns.long_run and reaches_several_classes(mdp):
+            warnings.warn(
+                "several closed classes can be reached, and sampling for the long run misses the gradient of "
+                "the choice between them. The exact gradient includes it.",
+                stacklevel=3,
+            )
+        centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
+        walks = prepare_walks(
+            returns.task(mdp), policies.numpy(), fixed_weights(mdp, returns.weights, batch), generator
+        )
+        reward, fades = mdp.table.reward, self.fades()
+        credits = [
+            Credit(
+                mdp.pair,
+                reward + bonus[mdp.state] if returns.entropy else reward,
+                fades,
+                returns.gamma,
+                self.decay,
+                own,
+            )
+            for bonus, own in zip(self.bonuses(policies), centers, strict=True)
+        ]
+        return sum_up(walks, credits, check_count("episodes", episodes), policies.shape[1:], self.weight)
+
+    def warn_of_cuts(self, cut: Array) -> None:
+        """Say so if the cap on the default horizon left a part of the return out that is not negligible."""
+        if not self.returns.long_run and cut.max(initial=0) * self.returns.gamma**self.horizon > 100 * _NEGLIGIBLE:
+            warnings.warn(
+                f"episodes were cut at the default horizon of {self.horizon:,} steps while their rewards still "
+                "counted, so the estimate is biased. Pass a longer `horizon`, or use a smaller gamma.",
+                stacklevel=3,
+            )
+
+    def surrogate(self, pi: Tensor, tally: Tally, baseline: Any = None) -> Tensor:
+        """A tensor whose value is the estimate of the metric, and whose gradient by `pi` is the mean of ĝ."""
+        policies = float64(pi.detach()).cpu().reshape(tally.visits.shape)
+        credit, table = tally.returns, policies.numpy()
+        if baseline is not None:
+            credit = (
+                credit - broadcast("baseline", baseline, pi.shape[:-1]).reshape(-1, table.shape[1], 1) * tally.visits
+            )
+        gradient = credit / np.where(table > 0, table, 1)  # ∇log π = ∇π / π
+        if self.returns.entropy:  # the bonus also depends on π directly
+            gradient -= self.returns.entropy * tally.visits.sum(-1, keepdims=True) * log_policy(policies).numpy()
+        gradient -= (table * gradient).sum(-1, keepdims=True)
+        result: Tensor = _WithGradient.apply(pi, tally.value, gradient)
+        return result
+
+
+def broadcast(name: str, values: Any, shape: tuple[int, ...]) -> Array:
+    """Finite numbers, with no derivative, broadcast to `shape`."""
+    array = np.asarray(as_numbers(name, values.detach() if isinstance(values, Tensor) else values))
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} must be finite.")
+    try:
+        return np.broadcast_to(array, shape)
+    except ValueError:
+        raise InputError(f"{name} must have shape {list(shape)}, not {list(array.shape)}.") from None
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pi: Tensor, value: Array, gradient: Array) -> Tensor:
+        ctx.save_for_backward(pi)
+        ctx.gradient = torch.from_numpy(gradient.reshape(pi.shape)).to(pi.dtype).to(pi.device)
+        return torch.tensor(value.reshape(pi.shape[:-2]), dtype=pi.dtype, device=pi.device)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
+        gradient = ctx.gradient
+        if torch.is_grad_enabled():
+            check_not_vmapped()
+            gradient = _NoDerivative.apply(ctx.saved_tensors[0], gradient)
+        return outer[..., None, None] * gradient, None, None
+
+
+class _NoDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pi: Tensor, gradient: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise InputError("sampling estimates the first derivative only. Use the exact metric for second ones.")

@@ -1,0 +1,106 @@
+"""A run's folder for a loop that pgtorch does not run."""
+
+import dataclasses
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from pgtorch.checks import check_mdp, one_policy
+from pgtorch.envs.readers.sources import World
+from pgtorch.errors import InputError, check_count
+from pgtorch.experiments.diagnostics import policy_columns
+from pgtorch.experiments.parts import PARTS, build
+from pgtorch.experiments.running import CHECKPOINT_SECONDS
+from pgtorch.experiments.writer import RunWriter, is_pictured
+from pgtorch.mdp import TabularMDP
+from pgtorch.objectives.protocol import Objective, check_objective, knows, optimum
+from pgtorch.records import folder as files
+from pgtorch.records.settings import EXTERNAL, Settings
+
+
+def _settings_of(metric: Objective) -> Settings:
+    """Settings that name `metric`: by a built-in name if they can, and otherwise as module:name."""
+    outside = Settings(env=files.WORLD, policy=EXTERNAL, gradient=EXTERNAL, optimizer=EXTERNAL, updates=0)
+    fields: tuple[Any, ...] = dataclasses.fields(metric) if dataclasses.is_dataclass(metric) else ()
+    arguments = {field.name: _plain(getattr(metric, field.name)) for field in fields}
+    usable = {name: value for name, value in arguments.items() if name in vars(outside) and not isinstance(value, list)}
+    for name in PARTS["metric"]:
+        try:
+            if repr(build(settings := outside.changed(usable | {"metric": name}), "metric")) == repr(metric):
+                return settings
+        except InputError:
+            continue
+    kind = metric if hasattr(metric, "__qualname__") else type(metric)
+    ours = kind.__module__.startswith("pgtorch.")
+    own = {"metric": f"{'pgtorch' if ours else kind.__module__}:{kind.__qualname__}"}
+    return outside.changed(own | (usable | {"metric_kwargs": arguments} if ours else {}))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
+
+
+class Recorder:
+    """Records your own loop as a run, which TensorBoard, `plot`, `load_run` and `evaluate` read.
+
+        with Recorder("runs/mine", mdp, metric) as recorder:
+            for ...:
+                recorder.log(pi, env_steps=steps_so_far)
+
+    Each call of `log` counts as one update, from 0. If the block raises, what was logged stays, as an unfinished run.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], mdp: TabularMDP, metric: Objective) -> None:
+        check_mdp(mdp)
+        check_objective(metric)
+        self._path, self._mdp, self._metric = Path(folder), mdp.snapshot(), metric
+        self._best = optimum(self._mdp, metric).value if knows(metric, "optimum") else None
+        self._writer: RunWriter | None = None
+        self._update, self._env_steps, self._saved = -1, 0, -np.inf
+
+    def __enter__(self) -> Self:
+        settings, world = _settings_of(self._metric), World.of(self._mdp, {})
+        files.check_unused(self._path)
+        files.create(self._path, settings, world)
+        self._lock = ExitStack()
+        self._lock.enter_context(files.locked(self._path))
+        self._writer = RunWriter(self._path, settings, world)
+        return self
+
+    @torch.no_grad()
+    def log(self, pi: Any, env_steps: int = 0) -> None:
+        """Log the probabilities `pi` [S, A], a tensor or an array, after `env_steps` steps in all."""
+        if self._writer is None:
+            raise InputError("a Recorder logs only inside its `with` block.")
+        pi, env_steps = (
+            one_policy(self._mdp, pi),
+            check_count("env_steps, the steps so far,", env_steps, self._env_steps),
+        )
+        objective = float(self._metric(self._mdp, pi))
+        (row,) = policy_columns(self._mdp, pi[None], [objective], self._writer.settings, self._best)
+        self._pi, self._env_steps = pi, env_steps
+        self._update += 1
+        self._writer.log(self._update, env_steps, row)
+        if is_pictured(self._update):
+            self._writer.draw(self._update, pi)
+        if time.monotonic() - self._saved > CHECKPOINT_SECONDS:
+            self._save(self._writer)
+
+    def _save(self, writer: RunWriter) -> None:
+        writer.settings = dataclasses.replace(writer.settings, updates=self._update)
+        writer.begin()
+        writer.save(self._update, {"env_steps": self._env_steps, "pi": self._pi})
+        self._saved = time.monotonic()
+
+    def __exit__(self, error: object, *_: object) -> None:
+        writer, self._writer = self._writer, None
+        with self._lock:
+            if writer and self._update >= 0:
+                self._save(writer)
+                if error is None:
+                    writer.finish(self._pi, self._best)

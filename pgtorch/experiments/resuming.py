@@ -1,0 +1,63 @@
+"""A learner's state in a checkpoint, and the checks before a run goes on from one."""
+
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pgtorch.agents.loop import Learner
+from pgtorch.envs.readers.sources import World
+from pgtorch.errors import InputError
+from pgtorch.experiments.writer import fingerprint
+from pgtorch.records import checkpoint, folder
+from pgtorch.records.settings import Settings
+
+_PARTS = {"policy": "policy", "metric": "metric", "estimator": "gradient", "update": "optimizer"}  # and their settings
+
+
+def state_of(learner: Learner, settings: Settings) -> dict[str, Any]:
+    assert isinstance(learner.generator, torch.Generator)
+    state = {"env_steps": learner.env_steps, "generator": learner.generator.get_state()}
+    state |= {name: part.state_dict() for name in _PARTS if hasattr(part := getattr(learner, name), "state_dict")}
+    return state | ({"pi": learner.policy()} if ":" in settings.policy else {})  # so that it opens without its module
+
+
+def restore(learner: Learner, path: Path, settings: Settings, world: World, best: float | None) -> int:
+    """Bring a new learner to where its run's checkpoint left it, if it has begun. Returns the updates made."""
+    begun = (path / folder.CHECKPOINT).exists() or (path / folder.SUMMARY).exists() or folder.read_metrics(path)
+    if settings.record == "minimal" or not begun:
+        return 0
+    state = checkpoint.load(path / folder.CHECKPOINT)
+    updates: int = state["updates"]
+    then, now = Settings().changed(state["settings"]).stored(), settings.stored()
+    if changed := [key for key in then | now if key != "updates" and then.get(key) != now.get(key)]:
+        raise InputError(f"{changed[0]} in {path / folder.CONFIG} is no longer what the run was trained with.")
+    if updates > settings.updates:
+        raise InputError(f"{path} has already made {updates:,} updates, more than {settings.updates:,}.")
+    if state.get("world", fingerprint(world)) != fingerprint(world):
+        raise folder.another_world(path)
+
+    assert isinstance(learner.generator, torch.Generator)
+    learner.env_steps = state["env_steps"]
+    learner.generator.set_state(state["generator"])
+    for name, setting in _PARTS.items():
+        part, reference = getattr(learner, name), getattr(settings, setting)
+        if name in state:
+            try:
+                part.load_state_dict(state[name])
+            except (RuntimeError, AttributeError) as error:
+                cause = " ".join(str(error).split())
+                raise InputError(
+                    f"{path} no longer fits its {setting} {reference}, or its {folder.WORLD}: {cause}"
+                ) from None
+        elif updates and ":" in reference and not inspect.isroutine(getattr(part, "func", part)):
+            warnings.warn(f"{reference} has no state_dict, so any state of its own starts afresh.", stacklevel=1)
+
+    def objective() -> float:
+        return learner.metric(world.mdp, learner.policy()).item()
+
+    if "world" not in state and not folder.history_fits(path, best, updates, objective):
+        raise folder.another_world(path)
+    return updates

@@ -1,0 +1,174 @@
+"""The average reward per step, in the task that restarts whenever an episode ends:
+
+    r̄_π = Σ_s d_π(s) r_π(s),    where    d_πᵀ P_π = d_πᵀ.
+
+Its policy gradient theorem, with the differential action values q_π(s, a) = r(s, a) − r̄_π + E[h_π(next state)], is
+
+    ∇r̄_π = Σ_s d_π(s) Σ_a ∇π(a|s) q_π(s, a).
+
+That includes the change in d_π. It holds where one closed class is reached. Autograd differentiates the definition,
+which covers the choice between several classes too. `fused` is the theorem in one compiled call.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pgtorch._runtime.autograd import gathered
+from pgtorch._runtime.compiled import Array
+from pgtorch.checks import checked, plain_policies, restore_batch
+from pgtorch.mdp import TabularMDP
+from pgtorch.objectives.chain import NOISE, Comparison
+from pgtorch.objectives.discounted import Discounted
+from pgtorch.objectives.fused import fused, is_ordinary
+from pgtorch.objectives.iteration import iterate, iterate_softly
+from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.undiscounted import UndiscountedChain
+from pgtorch.solver.graph import reaches_several_classes
+from pgtorch.solver.scaled import Scaled
+
+
+@dataclass(frozen=True)
+class LongRun:
+    """`scale` · r̄_π. With `scale` = 1 / (1 − γ) that is the average value under stationary weights."""
+
+    entropy: float = 0.0
+    scale: float = 1.0
+
+    def chain(self, mdp: TabularMDP, pi: Tensor) -> "LongRunChain":
+        return LongRunChain(mdp, pi, self.entropy).anchored()
+
+    def __call__(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        def by_definition(pi: Tensor, _: Any = None) -> Tensor:
+            chain = LongRunChain(mdp, checked(mdp, pi), self.entropy)
+            return restore_batch(pi, (chain.distribution() * chain.rewards()).sum(-1))
+
+        if is_ordinary(mdp, pi) and not reaches_several_classes(mdp):
+            rate = fused(mdp.continuing(), pi, 1.0, self.entropy, None, by_definition)
+        else:
+            rate = by_definition(pi)
+        return rate if self.scale == 1 else rate * self.scale
+
+    def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        return restore_batch(pi, LongRunChain(mdp, checked(mdp, pi)).distribution()[:, :-1] * self.scale)
+
+    def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        return restore_batch(pi, self.chain(mdp, plain_policies(mdp, pi)).advantages())
+
+    def returns(self) -> Returns:
+        return Returns(entropy=self.entropy, long_run=True, scale=self.scale)
+
+    def optimum(self, mdp: TabularMDP) -> Optimum:
+        allowed = np.ones((mdp.n_states, mdp.n_actions), bool)
+        policy = iterate(mdp, LongRun(), allowed)
+        if self.entropy:
+            policy = self.soft_optimum(mdp, allowed, policy)
+        return Optimum(float(self(mdp, policy)), policy)
+
+    def soft_optimum(self, mdp: TabularMDP, allowed: Array, pi: Tensor) -> Tensor:
+        # From a deterministic policy, underflow would split the chain into classes at every step.
+        pi = iterate_softly(mdp.continuing(), Discounted(0.9999, entropy=self.entropy), allowed, pi)
+        return iterate_softly(mdp, self, allowed, pi)
+
+
+class LongRunChain(UndiscountedChain):
+    """Each closed class is grounded at its root: one of `roots`, or else its last node to be eliminated."""
+
+    def __init__(self, mdp: TabularMDP, pi: Tensor, entropy: float = 0.0, roots: Tensor | None = None) -> None:
+        self._roots = roots
+        super().__init__(mdp.continuing(), pi, 1.0, entropy)
+
+    def find_roots(self) -> Tensor:
+        return super().find_roots() if self._roots is None else self._roots
+
+    def ground(self, leaving: Tensor) -> Tensor:
+        self.is_root = self.root == self.nodes
+        self.leak = self.leak + self.is_root
+        return leaving
+
+    def _class_sums(self, terms: Scaled) -> Scaled:
+        return terms.collect(self.root, self.graph.size + 1).map(lambda sums: sums.gather(-1, self.root))
+
+    @cached_property
+    def _shares(self) -> Scaled:
+        """Each closed class's own stationary distribution: the visits between two visits to its root."""
+        visits = self.system.visits(self.is_root.double())
+        visits = (visits * Scaled.of((self.closed & self.is_state).double(), visits.exponent is not None)).normal()
+        return visits / self._class_sums(visits).map(lambda sums: torch.where(self.closed, sums, 1))
+
+    @cached_property
+    def _within_class(self) -> Tensor:
+        return self._shares.plain()
+
+    def _class_mean(self, values: Tensor) -> Tensor:
+        """The stationary mean of `values` in each node's class; 0 at transient nodes."""
+        return self._class_sums(Scaled(torch.where(self.closed, values, 0) * self._within_class)).mantissa
+
+    def distribution(self) -> Tensor:
+        """d_π: each class's stationary distribution, times the chance of ending in it."""
+        several = self.is_root.sum(-1, True) > 1
+        if not gathered(several).any():
+            return self._within_class
+        start = pad(self.start, (0, 1)).expand(len(self.pi), -1)
+        # All that enters a class drains through its root's link to the ground, whose weight is 1.
+        ends = self.system.visits(start).map(lambda visits: pad(visits, (0, 1)).gather(-1, self.root)).plain()
+        return torch.where(several, ends, 1) * self._within_class
+
+    def anchored(self) -> "LongRunChain":
+        """The same chain, rooted at each class's most frequent state. Biases measured from there are accurate."""
+        share = self._within_class.detach()
+        slots = share.new_zeros(len(share), self.graph.size + 1)
+        most = slots.scatter_reduce(-1, self.root, share, "amax").gather(-1, self.root)
+        roots = slots.long().scatter_reduce(-1, self.root, self.nodes * (share == most), "amax").gather(-1, self.root)
+        return LongRunChain(self.mdp, self.given, self.entropy, torch.where(self.closed, roots, self.root))
+
+    def _gain_sources(self, rewards: Tensor) -> Tensor:
+        """The rewards whose values are the gain of `rewards`: each class's own, paid once at its root."""
+        return torch.where(self.is_root, self._class_mean(rewards), 0)
+
+    def gain(self, rewards: Tensor) -> Tensor:
+        """g, the long-run mean of `rewards` from each node."""
+        return torch.where(self.closed, self._class_mean(rewards), self.system.values(self._gain_sources(rewards)))
+
+    @cached_property
+    def _surplus(self) -> Tensor:
+        """r_π − g. The usual reward is taken from each outcome, so a state that mostly pays it stays accurate."""
+        usual = self.rewards().detach().gather(-1, self._within_class.detach().argmax(-1, True))
+        rewards = self.paid(self.reward - usual)
+        return torch.where(self.is_state, rewards - self.gain(rewards), 0)  # the hub takes no time
+
+    @cached_property
+    def _bias_sources(self) -> Tensor:
+        """The rewards whose values are the bias. Past float64's range its constant is off."""
+        return self._surplus - self._gain_sources(self.system.values(self._surplus).clamp(-1e300, 1e300))
+
+    def bias(self) -> Tensor:
+        """h = r_π − g + P_π h. Where it passes 1e150 its derivatives, which are about its square, are NaN."""
+        bias = self.system.values(self._bias_sources)
+        huge = self.wide[:, None] & ~(bias.abs() < 1e150).all(-1, True)
+        if not gathered(huge).any():
+            return bias
+        surplus = Scaled.of(self._surplus.detach(), True)
+        offset = self._class_sums(self.system.scaled_values(surplus) * self._shares.map(Tensor.detach))
+        sources = surplus + (offset * Scaled.of(-self.is_root.double(), True)).normal()
+        exact = self.system.scaled_values(sources).plain().detach()
+        return torch.where(huge, exact + _zero_with_nan_derivative(self._surplus, huge), bias)
+
+    def compare(self) -> tuple[Comparison | None, Comparison]:
+        sizes, by_gain = self.paid(self.reward.abs()), None
+        if (self.is_root & self.is_state).sum(-1).max() > 1:
+            gains = self._gain_sources(self.rewards())
+            steps = self.steps(gains)
+            steps = torch.where(steps.abs() > NOISE * self.at_both_ends(self._gain_sources(sizes)), steps, 0)
+            by_gain = self.comparison(gains, steps, steps.abs())
+        return by_gain, self.by_td_errors(self._bias_sources, sizes.amax(-1, True))
+
+
+def _zero_with_nan_derivative(tensor: Tensor, where: Tensor) -> Tensor:
+    """0 · √0, whose derivative by `tensor` is 0 · ∞."""
+    return 0 * torch.where(where, tensor - tensor.detach(), 1).sqrt()

@@ -1,0 +1,116 @@
+"""What an objective is, and what else it may know.
+
+An objective is any differentiable function objective(mdp, pi). It may also have these methods, each of which makes
+more of the package work with it:
+
+    advantages(mdp, pi)   A_π [..., S, A]       the natural gradient
+    occupancy(mdp, pi)    the weight [..., S]   the natural gradient of a policy that is no table
+    optimum(mdp)          its best value        a run's gap
+    returns()             how to sample it      REINFORCE and the other built-in estimators
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pgtorch.checks import as_policy, check_mdp
+from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
+from pgtorch.weights import Weights
+
+Objective: TypeAlias = Callable[[Any, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Returns:
+    """An objective as a mean over trajectories from S₀ ~ `weights`, in which each step also pays `entropy` · H.
+
+    That is Σ_t γᵗ R_{t+1} or, in the `long_run`, `scale` times the reward per step, through restarts.
+    """
+
+    gamma: float = 1.0
+    weights: Weights = "initial"
+    entropy: float = 0.0
+    long_run: bool = False
+    scale: float = 1.0
+
+    @property
+    def effective_horizon(self) -> float:
+        """1 / (1 − γ) for an average value with γ < 1, and otherwise 1."""
+        return 1 / (1 - self.gamma) if self.gamma < 1 else self.scale
+
+    def task(self, mdp: TabularMDP) -> TabularMDP:
+        return mdp.continuing() if self.long_run else mdp
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """The best `value` of a metric, and a `policy` [S, A] that has it."""
+
+    value: float
+    policy: Any
+
+
+def check_objective(metric: object) -> None:
+    if isinstance(metric, type):
+        raise InputError(f"metric is the class {metric.__name__}. Pass an instance: {metric.__name__}(...).")
+    if not callable(metric):
+        raise InputError(
+            f"metric must be AverageValue(gamma), AverageReward() or a function of (mdp, pi), not {metric!r}."
+        )
+
+
+def knows(metric: object, method: str) -> bool:
+    """Whether it has that method. One that it inherits does not count if it has changed the objective itself since."""
+    for owner in (metric, *type(metric).__mro__):
+        names = getattr(owner, "__dict__", {})
+        if method in names or "__call__" in names:
+            return method in names
+    return False
+
+
+def _method(metric: object, name: str, remedy: str) -> Any:
+    check_objective(metric)
+    if not hasattr(metric, name):
+        raise InputError(
+            f"the objective {getattr(metric, '__name__', type(metric).__name__)} has no `{name}`. {remedy}"
+        )
+    return getattr(metric, name)
+
+
+def returns_of(metric: Objective) -> Returns:
+    returns: Returns = _method(metric, "returns", "Sampling needs that: use exact gradients, or your own estimator.")()
+    return returns
+
+
+@torch.no_grad()
+def advantages(mdp: TabularMDP, pi: Any, metric: Objective) -> Tensor:
+    """A_π(s, a): q_π, with the metric's entropy bonus, less its mean under π. It carries no derivative.
+
+    In the long run q_π is differential, except in states whose actions choose between classes of unequal gain:
+    there it is that gain.
+    """
+    method = _method(metric, "advantages", "Give it that method, or step by its gradient, as Adam does.")
+    return torch.as_tensor(method(mdp, as_policy(mdp, pi)))
+
+
+@torch.no_grad()
+def occupancy(mdp: TabularMDP, pi: Tensor, metric: Objective) -> Tensor:
+    """The weight of each state in the policy gradient theorem, ∂J/∂π(a|s) = occupancy(s) A_π(s, a)."""
+    method = _method(metric, "occupancy", "Give it that method, or step by its gradient, as Adam does.")
+    return torch.as_tensor(method(mdp, pi))
+
+
+@torch.no_grad()
+def optimum(mdp: TabularMDP, metric: Objective) -> Optimum:
+    """The best value of `metric` over all policies, and a policy that has it. That is best from every state.
+
+    With γ = 1 it searches the policies whose total reward is defined from the weighted states, and raises if
+    there is none or if that reward has no upper bound.
+    """
+    check_mdp(mdp)
+    best = _method(metric, "optimum", "Train it instead.")(mdp)
+    return best if isinstance(best, Optimum) else Optimum(float(best), None)

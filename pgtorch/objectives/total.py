@@ -1,0 +1,181 @@
+"""The expected total reward, which is the average value at γ = 1:
+
+    v̄_π = Σ_s d(s) v_π(s),    where    v_π = r_π + P_π v_π,    and v_π = 0 in a closed class that pays nothing.
+
+It is undefined from a state that can reach a closed class that pays. Its policy gradient theorem, with the expected
+number of visits ρ_π(s) from S₀ ~ d, is
+
+    ∇v̄_π = Σ_s ρ_π(s) Σ_a ∇π(a|s) q_π(s, a).
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pgtorch._runtime.autograd import gathered, on_host, take
+from pgtorch._runtime.compiled import Array
+from pgtorch.checks import checked, restore_batch
+from pgtorch.entropy import entropies
+from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
+from pgtorch.objectives.chain import NOISE, Comparison, add_up
+from pgtorch.objectives.discounted import Discounted
+from pgtorch.objectives.improvement import moves_of, prune
+from pgtorch.objectives.iteration import iterate, iterate_softly
+from pgtorch.objectives.long_run import LongRun
+from pgtorch.objectives.protocol import Optimum
+from pgtorch.objectives.undiscounted import UndiscountedChain, freeze_zeros
+from pgtorch.solver.graph import adjacency, reach, reached
+from pgtorch.weights import fixed_weights
+
+
+class TotalChain(UndiscountedChain):
+    """Every member of a closed class is grounded, and is worth 0."""
+
+    def ground(self, leaving: Tensor) -> Tensor:
+        self.leak = self.leak + self.closed
+        pays = self.present[:, : len(self.mdp.pair)] & (self.reward != 0)
+        if self.entropy:
+            pays = pays | take(entropies(self.given.detach()) > 0, self.mdp.state)
+        self.paying = self.closed & (add_up(pays.double(), self.mdp.state, self.graph.size) > 0)
+        self.undefined = self._reached(self.paying, backwards=True)
+        return leaving | take(self.undefined, self.mdp.head)
+
+    def _reached(self, sources: Tensor, backwards: bool = False) -> Tensor:
+        return on_host(lambda links, flags: (reached(self.graph, links, flags, backwards),), self.present, sources)[0]
+
+    def rewards(self) -> Tensor:
+        return torch.where(self.closed, 0, super().rewards())
+
+    def values(self, needed: Tensor | None = None) -> Tensor:
+        """v_π, which must be defined wherever `needed` [B, S] is true: by default, everywhere."""
+        sources = self.is_state.expand(len(self.pi), -1) if needed is None else pad(needed, (0, 1))
+        if gathered(sources & self.undefined).any():
+            _refuse(self._reached(sources) & self.paying, "and keeps paying, so the total reward is undefined")
+        return super().values()
+
+    def occupancy(self, weights: Tensor) -> Tensor:
+        _refuse(self._reached(pad(weights, (0, 1)) > 0) & self.closed, "and so its visits are infinite")
+        return super().occupancy(freeze_zeros(weights, self.wide[:, None]))
+
+    def compare(self) -> tuple[None, Comparison]:
+        floor = self.at_both_ends(torch.where(self.closed, 0, self.paid(self.reward.abs())))
+        return None, self.by_td_errors(self.rewards(), floor)
+
+
+def _refuse(states: Tensor, consequence: str) -> None:
+    if len(found := np.argwhere(gathered(states))):
+        raise InputError(
+            f"with gamma = 1 the policy can reach state {found[0][-1]}, from which it never terminates {consequence}. "
+            "Use gamma < 1, or the average reward."
+        )
+
+
+@dataclass(frozen=True)
+class Total(Discounted):
+    def chain(self, mdp: TabularMDP, pi: Tensor) -> TotalChain:
+        return TotalChain(mdp, pi, 1.0, self.entropy)
+
+    def __call__(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        chain = self.chain(mdp, checked(mdp, pi))
+        weights = torch.as_tensor(fixed_weights(mdp, self.weights, pi.shape[:-2]), device=chain.pi.device)
+        weights = weights.expand(len(chain.pi), -1)
+        values = chain.values(needed=weights > 0)[:, :-1]
+        weights = freeze_zeros(weights, chain.undefined[:, :-1] | values.isinf())
+        values = torch.where((weights == 0) & values.isinf(), 0, values)
+        return restore_batch(pi, (weights * values).sum(-1))
+
+    def optimum(self, mdp: TabularMDP) -> Optimum:
+        weighted = gathered(torch.as_tensor(fixed_weights(mdp, self.weights)))[0, 0] > 0
+        allowed, actions = _defined_policies(mdp, weighted)
+        policy = iterate(mdp, _Improving(1.0, self.weights, 0.0, allowed.any(-1)), allowed, actions)
+        if self.entropy:
+            _check_lingering(mdp, self.entropy, allowed, policy)
+            policy = iterate_softly(mdp, _Improving(1.0, self.weights, self.entropy, allowed.any(-1)), allowed, policy)
+        return Optimum(float(self(mdp, policy)), policy)
+
+
+@dataclass(frozen=True)
+class _Improving(Total):
+    """The total reward during policy iteration, which only raises values: so a class that it closes cannot lose."""
+
+    searched: Any = None
+
+    def chain(self, mdp: TabularMDP, pi: Tensor) -> TotalChain:
+        chain = super().chain(mdp, pi)
+        if (endless := chain.paying[0, :-1].numpy() & self.searched).any():
+            raise _unbounded(endless.argmax())
+        return chain
+
+
+def _unbounded(state: object) -> InputError:
+    return InputError(
+        f"with gamma = 1 the best total reward is infinite: a policy can keep returning to state {state} and gain "
+        "each time, in reward or in any entropy bonus. Use gamma < 1, or the average reward."
+    )
+
+
+def _end_components(mdp: TabularMDP, allowed: Array) -> Array:
+    """The actions [S, A] among `allowed` that some policy can take again and again for ever."""
+    inside, moves, possible = allowed.copy(), moves_of(mdp), mdp.table.probability > 0
+    while True:
+        used = possible & inside.ravel()[mdp.pair]
+        links = adjacency(mdp.n_states + 1, mdp.state[used], mdp.head[used])
+        component = connected_components(links, connection="strong")[1]
+        leaving = used & (component[mdp.state] != component[mdp.head])
+        if not leaving.any():
+            return inside
+        inside.flat[mdp.pair[leaving]] = False
+        prune(moves, inside)
+
+
+def _check_lingering(mdp: TabularMDP, entropy: float, allowed: Array, pi: Tensor) -> None:
+    """With an entropy bonus, raise if a policy can linger at no cost where it has a choice.
+
+    Leaving with chance p then earns about τ p log(1/p) on each of 1/p steps, which has no bound as p → 0.
+    """
+    inside = _end_components(mdp, allowed)
+    choosing = inside.any(-1) & (allowed.sum(-1) > 1)
+    if not choosing.any():
+        return
+    evenly = np.where(inside.any(-1, keepdims=True), inside, pi.numpy())
+    long_run, pi = LongRun(entropy), torch.from_numpy(evenly / evenly.sum(-1, keepdims=True))
+    chain = long_run.chain(mdp, long_run.soft_optimum(mdp, inside, pi)[None])
+    gain, size = (chain.gain(chain.paid(pay))[0, :-1].numpy() for pay in (chain.reward, chain.reward.abs()))
+    if (free := choosing & (gain >= -10 * NOISE * (size + entropy))).any():
+        raise _unbounded(free.argmax())
+
+
+def _defined_policies(mdp: TabularMDP, weighted: Array) -> tuple[Array, Array]:
+    """The actions [S, A] that keep the total reward defined, and one policy that uses only those.
+
+    That policy rests wherever it can earn exactly 0 for ever, and elsewhere heads for such a state or an end.
+    """
+    n, table, moves = mdp.n_states, mdp.table, moves_of(mdp)
+    possible = table.probability > 0
+    idle = mdp.expected(table.reward != 0) == 0
+    prune(moves, idle)
+    allowed, resting = np.ones(idle.shape, bool), idle.any(-1)
+    while True:
+        usable = possible & allowed.ravel()[mdp.pair]
+        toward = reach(n + 1, mdp.head[usable], mdp.state[usable], np.r_[np.flatnonzero(resting), n])[:n]
+        if not allowed[toward < 0].any():
+            break
+        allowed[toward < 0] = False
+        prune(moves, allowed)
+    if (lost := weighted & (toward < 0)).any():
+        raise InputError(
+            f"with gamma = 1 no policy has a total reward from state {lost.argmax()}: each may go on paying "
+            "for ever. Use gamma < 1, or the average reward."
+        )
+    actions = np.zeros(n, np.int64)
+    onward = usable & (mdp.head == toward[mdp.state])
+    actions[mdp.state[onward]] = mdp.pair[onward] % mdp.n_actions
+    actions[resting] = idle.argmax(-1)[resting]
+    allowed[reach(n + 1, mdp.state[usable], mdp.head[usable], np.flatnonzero(weighted))[:n] < 0] = False
+    return allowed, actions
