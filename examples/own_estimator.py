@@ -15,4 +15,5 @@ def leave_one_out(mdp, pi, metric, *, generator, episodes=64, horizon=175):
     others = (returns.sum(0) - returns) / (episodes - 1)
     logs = pi[steps.states, steps.actions].where(steps.mask, 1).log()
     score = (logs * (returns - others)).sum(-1).mean()
-    return returns[:, 0].mean() + score - score.detach()  # the value of the first, the gradient of the second
+    objective = returns[:, 0].mean() + score - score.detach()  # the value of the first, the gradient of the second
+    return pg.Estimate(objective, env_steps=int(steps.mask.sum()))

@@ -4,6 +4,7 @@ The long run is Abel's limit: as γ → 1, v_γ = g / (1 − γ) + h + O(1 − �
 """
 
 import numpy as np
+import scipy.sparse
 import torch
 from mpmath import exp, mp, mpf
 
@@ -75,3 +76,31 @@ def long_run_curvature(mdp, logits, direction, digits):
             _evaluate(mdp, _exact(logits) + _exact(direction) * h, 1 - leak, True)[2] for h in (step, -step)
         )
         return _floats((ahead - behind) * (leak / (2 * step)))
+
+
+def tables(mdp, restarts=False):
+    """Dense float64 moves [S, A, S], which leave out what terminates unless it `restarts`, and rewards [S, A]."""
+    table, n = mdp.table, mdp.n_states
+    moves, rewards = np.zeros((n * mdp.n_actions, n + 1)), np.zeros(n * mdp.n_actions)
+    np.add.at(moves, (mdp.pair, np.where(table.terminated, n, table.next_state)), table.probability)
+    np.add.at(rewards, mdp.pair, table.probability * table.reward)
+    return (moves[:, :n] + restarts * moves[:, n:] * table.initial).reshape(n, -1, n), rewards.reshape(n, -1)
+
+
+def by_value_iteration(mdp, gamma, over_actions, sweeps=3000):
+    """v̄ of the best policy (np.max) or the uniform one (np.mean). With no `gamma`, r̄, by a lazy chain's growth."""
+    moves, rewards = tables(mdp, restarts=gamma is None)
+    moves, values = scipy.sparse.csr_array(moves.reshape(-1, mdp.n_states)), np.zeros(mdp.n_states)
+    for _ in range(sweeps):
+        growth = over_actions(rewards + (gamma or 1) * (moves @ values).reshape(rewards.shape), axis=1) - values
+        values += growth if gamma else growth / 2
+    return mdp.table.initial @ (values if gamma else growth)
+
+
+def traced_gradient(mdp, pi, trace):
+    """Σ d ∇π q with q discounted by `trace`, by the logits, on a chain with one class: Baxter and Bartlett's ∇_β."""
+    moves, rewards = tables(mdp, restarts=True)
+    chain, identity = np.einsum("sa,sat->st", pi, moves), np.eye(mdp.n_states)
+    shares = np.linalg.solve((identity - chain + 1).T, np.ones(mdp.n_states))
+    values = np.linalg.solve(identity - trace * chain, (pi * rewards).sum(1))
+    return shares[:, None] * pi * (rewards + trace * moves @ values - values[:, None])

@@ -8,7 +8,9 @@ import shutil
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 import pytest
+from scipy.optimize import brentq
 
 import pgtorch as pg
 
@@ -56,6 +58,17 @@ def test_the_costs_of_two_biases():
     finals, bias, noise = example("biases", updates=100, batches=10)
     close([finals[True], finals[False]], [1, 0.75], 0.01)
     assert (bias.diff() < 0).all() and (noise.diff() > 0).all() and 0 < bias.hypot(noise).argmin() < 8
+
+
+def test_the_log_barriers_optimum():
+    """At the optimum r(a) + (0.1 / 3) / π(a) is the same for each arm, and π sums to 1."""
+    rewards = np.array([1, 0.9, 0.1])
+    level = brentq(lambda level: (0.1 / 3 / (level - rewards)).sum() - 1, 1.001, 2, xtol=1e-15)
+    close(runpy.run_path(str(ROOT / "examples/barrier.py"))["main"](), 0.1 / 3 / (level - rewards), 1e-9)
+
+
+def test_projected_ascent_reaches_the_optimum():
+    close(*runpy.run_path(str(ROOT / "examples/projected.py"))["main"]())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import pgtorch as pg
 
+import oracle
 from support import close, from_rows, gradient, random_logits, random_mdp, uniform
 
 
@@ -103,11 +104,11 @@ def test_the_mean_with_entropy_is_the_exact_gradient(lake, horizon):
 
 @pytest.mark.parametrize(("trace", "bias"), [(0.5, 0.440), (0.9, 0.258), (0.99, 0.0498), (0.999, 0.00551)])
 def test_the_bias_by_trace_on_the_default_grid(grid, trace, bias):
-    """The figures come from a separate dense NumPy calculation."""
     truth = gradient(lambda pi: pg.average_reward(grid, pi), uniform(grid).log())
     for horizon in (math.inf, 10**7):
         mean = pg.reinforce_moments(grid, uniform(grid), pg.AverageReward(), horizon=horizon, trace_decay=trace).mean
         close((mean - truth).norm() / truth.norm(), bias, 0, 3e-3)
+        close(mean, oracle.traced_gradient(grid, uniform(grid).numpy(), trace), 1e-12 + 100 / horizon)
 
 
 def test_what_has_no_answer_is_refused(grid):

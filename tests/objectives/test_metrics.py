@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from jaxtyping import jaxtyped
 
 import pgtorch as pg
 
+import oracle
 from support import close, gradient, random_logits, random_mdp, tensor, uniform
 
 # Shiyu Zhao, Mathematical Foundations of Reinforcement Learning, figure 8.6.
@@ -24,14 +26,18 @@ def test_the_default_grid_at_the_uniform_policy(grid):
     # The chain is doubly stochastic, and of 125 moves 20 bump, 29 end on a forbidden cell and 5 on the target.
     close(pg.average_reward(grid, pi), (5 - 29 - 20) / 125)
     close(pg.average_value(grid, pi, 0.9, "uniform"), -3.52)
-    # From a separate dense NumPy calculation.
+    close(
+        [oracle.discounted(grid, pi.log(), 0.9)[1].norm(), oracle.long_run(grid, pi.log(), 20)[1].norm()],
+        [0.5224810697, 0.0588933911],
+        1e-10,
+    )
     close(gradient(lambda pi: pg.average_value(grid, pi, 0.9), pi.log()).norm(), 0.5224810697, 1e-10)
     close(gradient(lambda pi: pg.average_reward(grid, pi), pi.log()).norm(), 0.0588933911, 1e-10)
 
 
 @pytest.mark.parametrize(
     ("world", "expected"),
-    [  # uniform v̄, optimal v̄ (γ = 0.99), optimal total, uniform r̄, optimal r̄: a separate dense NumPy calculation
+    [  # uniform v̄, optimal v̄ (γ = 0.99), optimal total, uniform r̄, optimal r̄
         ("FrozenLake-v1", [0.0123561373, 0.5420259320, 14 / 17, 0.0018168277, 0.0179738562]),
         ("CliffWalking-v1", [-1072.2360266829, -12.2478977001, -13, -10.1307739042, -1]),
         ("Taxi-v4", [-384.8040368358, 6.3274643149, 7.93, -3.9053235032, 0.6067329763]),
@@ -41,6 +47,8 @@ def test_gymnasium_worlds(world, expected):
     mdp, value, total, reward = pg.make_mdp(world), pg.AverageValue(0.99), pg.AverageValue(1), pg.AverageReward()
     best = [pg.optimum(mdp, metric).value for metric in (value, total, reward)]
     close([value(mdp, uniform(mdp)), *best[:2], reward(mdp, uniform(mdp)), best[2]], expected, 1e-9)
+    cases = [(0.99, np.mean), (0.99, np.max), (1, np.max), (None, np.mean, 80_000), (None, np.max, 8000)]
+    close([oracle.by_value_iteration(mdp, *case) for case in cases], expected, 1e-8)
 
 
 @settings(max_examples=40)
@@ -135,3 +143,25 @@ def test_a_hook_on_pi_fires_once_when_a_graph_is_made(grid, metric):
     (tripled,) = torch.autograd.grad(metric(grid, pi), logits, create_graph=True)
     assert len(seen) == 1
     close(tripled, 3 * gradient(lambda pi: metric(grid, pi), logits.detach()))
+
+
+@pytest.mark.parametrize(
+    "convert", [np.asarray, lambda pi: pi.long(), lambda pi: pi.bool().numpy(), torch.Tensor.tolist]
+)
+def test_pi_may_be_an_array_or_a_one_hot_table(lake, convert):
+    metric = pg.AverageValue(0.9)
+    pi = pg.optimum(lake, metric).policy
+    for function in (
+        *(metric, pg.average_reward, pg.stationary_distribution, pg.differential_values, pg.policy_transitions),
+        *(partial(f, gamma=0.9) for f in (pg.state_values, pg.action_values, pg.discounted_occupancy)),
+        partial(pg.advantages, metric=metric),
+        lambda mdp, pi: pg.reinforce_moments(mdp, pi, metric).mean,
+        lambda mdp, pi: pg.sample(mdp, pi, episodes=2, horizon=5, generator=torch.Generator()).states,
+    ):
+        assert torch.equal(function(lake, convert(pi)), function(lake, pi))
+
+
+def test_advantages_are_action_values_less_state_values(lake):
+    pi = random_logits(lake, batch=(2,)).softmax(-1)
+    expected = pg.action_values(lake, pi, 0.9) - pg.state_values(lake, pi, 0.9)[..., None]
+    close(pg.advantages(lake, pi, pg.AverageValue(0.9)), expected)

@@ -9,13 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
+from pgtorch.solver.system import System
 
 import oracle
 from support import close, corridor, from_rows, markov_chain, random_logits, random_mdp, tensor, uniform
 
 
 class Compiled:
-    device = "cpu"
+    device, system = "cpu", "SparseSystem"
 
     def call(self, function, x):
         result = function(x.to(self.device))
@@ -31,6 +32,8 @@ class Compiled:
 
 
 class Transformed:
+    system = "DenseSystem"
+
     def call(self, function, x):
         return torch.func.vmap(function)(x[None])[0]
 
@@ -42,7 +45,7 @@ class Transformed:
 
 
 class Cuda(Compiled):
-    device = "cuda"
+    device, system = "cuda", "DenseSystem"
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -56,6 +59,16 @@ def path(request):
 
 def by_logits(metric, mdp):
     return lambda logits: metric(mdp, logits.softmax(-1))
+
+
+def test_each_path_runs_the_system_that_it_is_meant_to_test(path, grid, monkeypatch):
+    built, build = set(), System.__init__
+    monkeypatch.setattr(System, "__init__", lambda self, *parts: built.add(type(self).__name__) or build(self, *parts))
+    path.grad(by_logits(pg.AverageValue(1), random_mdp(0, ending=0.5)), torch.zeros(5, 2).double())
+    assert built == {path.system}
+    built.clear()
+    path.grad(by_logits(pg.average_reward, grid), random_logits(grid))
+    assert built == {path.system} - {"SparseSystem"}  # there the fused kernel takes an ordinary policy
 
 
 def check_long_run(path, mdp, logits, digits):
