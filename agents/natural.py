@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pgtorch.agents.record import Record
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.objectives.protocol import Returns, returns_of
-from pgtorch.policies import is_table, joined, trainable
+from pgtorch.policies import SoftmaxPolicy, is_table, joined, trainable
 from pgtorch.scale import unit_of
 
 _LARGEST_GROWTH = 1e15
@@ -56,12 +56,12 @@ class NaturalGradient:
             rate = min(rate, 1 / (returns.effective_horizon * returns.entropy))
         self._grown = min(self._grown * self.growth, _LARGEST_GROWTH)
         if is_table(policy):
-            self._step_table(policy.logits.data, record, rate * returns.effective_horizon, returns.entropy)
+            self._step_table(policy, record, rate * returns.effective_horizon, returns.entropy)
         else:
             self._step_module(policy, record, rate, record.occupancy / returns.effective_horizon)
 
-    def _step_table(self, logits: Tensor, record: Record, rate: float, entropy: float) -> None:
-        direction = record.advantages
+    def _step_table(self, policy: SoftmaxPolicy, record: Record, rate: float, entropy: float) -> None:
+        logits, direction = policy.logits.data, record.advantages
         if not record.is_exact and record.estimate.advantages is None:
             warnings.warn(
                 "the natural gradient steps a table by advantages, and this estimator gives none, so it would ignore "
@@ -74,7 +74,9 @@ class NaturalGradient:
             direction = direction - entropy * (finite - (record.pi * finite).sum(-1, True))
         logits += (rate * direction).clamp(-self.max_change, self.max_change)
         if self.max_range < math.inf:
-            logits -= logits.amax(-1, True)
+            logits -= (logits if policy.allowed is None else logits.masked_fill(~policy.allowed, -math.inf)).amax(
+                -1, True
+            )
             logits.copy_(torch.where(logits.isinf(), logits, logits.clamp(min=-self.max_range)))
 
     def _step_module(self, policy: nn.Module, record: Record, rate: float, shares: Tensor) -> None:

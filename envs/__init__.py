@@ -9,6 +9,8 @@ for _name, _entry_point in {
     "Kakade": "classic:kakade",
     "Dadashi": "classic:dadashi",
     "Chain": "classic:chain",
+    "Gambler": "classic:gambler",
+    "Inventory": "classic:inventory",
     "Garnet": "classic:garnet",
 }.items():
     gymnasium.register(f"pgtorch/{_name}-v0", f"pgtorch.envs.{_entry_point}")

@@ -1,12 +1,14 @@
 """Small problems from the literature. Each function makes the Gymnasium environment of that name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from pgtorch.arrays import TOLERANCE, as_array
 from pgtorch.envs.grid import DOWN, LEFT, RIGHT, UP, neighbours
 from pgtorch.envs.tabular import TabularEnv
-from pgtorch.errors import InputError, check_count
+from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import Grid, TabularMDP
 
 _MAX_OUTCOMES = 50_000_000
@@ -93,3 +95,58 @@ def garnet(
     chances, reward = random.dirichlet(np.ones(branching), shape), random.random((*shape, 1))
     columns = np.broadcast_arrays(state, action, chances, next_state, reward, False)
     return TabularEnv(TabularMDP.from_outcomes(*map(np.ravel, columns), np.full(n_states, 1 / n_states)), render_mode)  # type: ignore[call-arg]
+
+
+def gambler(heads: float = 0.4, goal: int = 100, render_mode: str | None = None) -> TabularEnv:
+    """Sutton and Barto's example 4.3: stake on tosses of a coin until the capital is 0 or `goal`. Use γ = 1.
+
+    States: the capital. Actions: action a stakes a + 1, up to what one has and what one lacks. Rewards: 1 for
+    reaching the goal. Start: half the goal. Termination: at 0 and at the goal.
+    """
+    heads, goal = check_number("heads", heads, 0, 1), check_count("goal", goal, 2, 5000)
+    capital, action, won = np.indices((goal + 1, goal // 2, 2))
+    over = capital % goal == 0
+    following = np.where(over, capital, capital + (action + 1) * (2 * won - 1))
+    kept = over | (action < np.minimum(capital, goal - capital))
+    columns = (
+        capital,
+        action,
+        np.where(won, heads, 1 - heads),
+        following,
+        ~over & (following == goal),
+        following % goal == 0,
+    )
+    mdp = TabularMDP.from_outcomes(*(column[kept] for column in columns), np.eye(1, goal + 1, goal // 2)[0], "listed")  # type: ignore[call-arg]
+    mdp.captions = "capital", "stake − 1"
+    return TabularEnv(mdp, render_mode)
+
+
+def inventory(
+    capacity: int = 20,
+    demand: Sequence[float] = (0.1, 0.2, 0.3, 0.2, 0.1, 0.1),
+    price: float = 8,
+    unit_cost: float = 2,
+    order_cost: float = 4,
+    holding_cost: float = 0.2,
+    render_mode: str | None = None,
+) -> TabularEnv:
+    """Order stock, which arrives at once, and then sell to a demand of k with chance `demand[k]`. The rest is lost.
+
+    States: the stock. Actions: how much to order, up to `capacity` in all. Rewards: `price` for each unit sold, less
+    `unit_cost` for each ordered, `order_cost` for ordering at all, and `holding_cost` for each held after the order.
+    Start: no stock. Termination: none.
+    """
+    chances, size = as_array("demand", demand).ravel(), check_count("capacity", capacity) + 1
+    if (chances < 0).any() or not abs(chances.sum() - 1) <= TOLERANCE:
+        raise InputError("demand must list the chances of 0, 1, 2, … units, which sum to 1.")
+    if size * size * len(chances) > _MAX_OUTCOMES:
+        raise InputError(f"(capacity + 1)² × the length of demand may be at most {_MAX_OUTCOMES:,}.")
+    stock, order, wanted = np.indices((size, size, len(chances)))
+    held = stock + order
+    sold = np.minimum(held, wanted)
+    reward = check_number("price", price) * sold - check_number("holding_cost", holding_cost) * held
+    reward -= check_number("unit_cost", unit_cost) * order + check_number("order_cost", order_cost) * (order > 0)
+    columns = stock, order, chances[wanted], held - sold, reward, np.zeros_like(held)
+    mdp = TabularMDP.from_outcomes(*(column[held < size] for column in columns), np.eye(1, size)[0], "listed")  # type: ignore[call-arg]
+    mdp.captions = "stock", "order"
+    return TabularEnv(mdp, render_mode)

@@ -30,7 +30,7 @@ def _toy_text_table(mdp: TabularMDP) -> dict[int, dict[int, list[tuple[float, in
     columns = table.probability, table.next_state, table.reward, table.terminated
     outcomes = list(zip(*(column.tolist() for column in columns), strict=True))
     by_pair = [outcomes[first:stop] for first, stop in zip(table.starts, table.starts[1:], strict=False)]
-    return {s: dict(enumerate(by_pair[s * n : s * n + n])) for s in range(mdp.n_states)}
+    return {s: {a: own for a, own in enumerate(by_pair[s * n : s * n + n]) if own} for s in range(mdp.n_states)}
 
 
 def _cumulative_start(mdp: TabularMDP) -> Array:
@@ -41,7 +41,7 @@ class TabularEnv(gymnasium.Env[int, int]):
     """Observations are states and actions are actions, both from 0. There is no time limit.
 
     It renders as `ansi` or `rgb_array`: as its grid if it has one, and otherwise as rows of states.
-    `reset(options={"state": s})` starts in state s.
+    `reset(options={"state": s})` starts in state s. `info["action_mask"]` marks the allowed actions.
     """
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
@@ -78,18 +78,23 @@ class TabularEnv(gymnasium.Env[int, int]):
             self.s = self._draw_start()
         if others:
             warnings.warn(f"`reset` takes the option state alone, and ignores {list(others)}.", stacklevel=2)
-        return self.s, {}
+        return self.s, self._info()
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         if action != int(action) or not 0 <= action < self.mdp.n_actions:
             raise InputError(f"action must be a whole number from 0 to {self.mdp.n_actions - 1}, not {action!r}.")
         table, pair = self.mdp.table, self.s * self.mdp.n_actions + int(action)
         first, stop = table.starts[pair : pair + 2]
+        if first == stop:
+            raise InputError(f'action {action} is not allowed in state {self.s}: see info["action_mask"].')
         outcome = first + self._draw(table.probability[first:stop].cumsum())
         self.s, ended = int(table.next_state[outcome]), bool(table.terminated[outcome])
         if ended and self.mdp.restarts:
             self.s, ended = self._draw_start(), False
-        return self.s, float(table.reward[outcome]), ended, False, {}
+        return self.s, float(table.reward[outcome]), ended, False, self._info()
+
+    def _info(self) -> dict[str, Any]:
+        return {"action_mask": self.mdp.mask[self.s].astype(np.int8)}
 
     @cached_property
     def _cells(self) -> Array:

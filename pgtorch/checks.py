@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import float64, gathered, under_func
+from pgtorch.arrays import TOLERANCE, as_numbers
 from pgtorch.errors import InputError
-from pgtorch.mdp import TOLERANCE, as_numbers
 
 
 class Sized(Protocol):
@@ -53,6 +53,11 @@ def checked(mdp: Sized, pi: Tensor) -> Tensor:
     sums = np.einsum("...a->...", rows)
     if not (fine := np.abs(sums - 1) <= max(TOLERANCE, 2 * torch.finfo(pi.dtype).eps)).all():
         raise InputError(f"pi sums to {sums[~fine][0]:g} in state {np.argwhere(~fine)[0][-1]}, not 1.")
+    if getattr(mdp, "masked", False) and (found := np.argwhere((rows > 0) & ~mdp.mask)).size:  # type: ignore[attr-defined]
+        raise InputError(
+            f"pi gives state {found[0, -2]}, action {found[0, -1]} the probability {rows[tuple(found[0])]:g}, but "
+            "it is not allowed there. Make the policy with allowed=mdp.allowed."
+        )
     return batch
 
 

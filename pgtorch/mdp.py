@@ -1,7 +1,8 @@
 """The finite MDP that every other module reads.
 
 An *outcome* is one thing that can follow a state and an action: a probability, a next state, a reward, and
-whether the episode terminates. A *pair* numbers a state and an action as s·A + a.
+whether the episode terminates. A *pair* numbers a state and an action as s·A + a. A pair that is not allowed has
+no outcomes.
 """
 
 import copy
@@ -14,17 +15,15 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from pgtorch._runtime.autograd import differentiated, float64, gathered, take
 from pgtorch._runtime.compiled import Array
+from pgtorch.arrays import TOLERANCE, Numbers, action_sets, as_flags, as_indices, as_numbers, check_distribution, shaped
 from pgtorch.errors import InputError
 
 Result = TypeVar("Result")
 
-#: How far a distribution's sum may be from 1. It admits float32's rounding; rows are then normalised.
-TOLERANCE = 1e-5
 _MAX_DENSE_ENTRIES = 2**28
+_DESCRIPTION = ("grid", "features", "captions", "restarts")
 
 
 class Table(NamedTuple):
@@ -59,29 +58,10 @@ class Grid:
         return np.array(self.rows).view("U1").reshape(len(self.rows), -1)
 
 
-class _Numbers:
-    """Entries of an array, or of a tensor with derivatives. That is read afresh on each use, as it may be trained."""
-
-    def __init__(self, source: Array | Tensor, picks: Array | None = None, filler: float = 0.0) -> None:
-        self.source, self.picks, self.filler = source, picks, filler
-        self.live = isinstance(source, Tensor)
-
-    def select(self, picks: Array, filler: float | None = None) -> "_Numbers":
-        """The entries at `picks`, where -1 stands for `filler`."""
-        filler = self.filler if filler is None else filler
-        if not self.live:
-            return _Numbers(np.append(self.source, filler)[picks])
-        return _Numbers(self.source, picks if self.picks is None else np.append(self.picks, -1)[picks], filler)
-
-    def tensor(self) -> Tensor:
-        if not isinstance(self.source, Tensor):
-            return torch.from_numpy(self.source)
-        flat = float64(self.source).reshape(-1)
-        return take(pad(flat, (0, 1), value=self.filler), np.asarray(self.picks) % (len(flat) + 1))
-
-    def arrays(self) -> Array:
-        """The values, behind a first axis of length 1, or of the hidden batch under `vmap`."""
-        return gathered(self.tensor()) if self.live else np.asarray(self.source)[None]
+def of_links(build: Callable[["TabularMDP"], Result]) -> Callable[["TabularMDP"], Result]:
+    """Marks what `derived` may share between MDPs that have the same links, whatever their numbers."""
+    vars(build)["of_links"] = True
+    return build
 
 
 class TabularMDP:
@@ -95,72 +75,91 @@ class TabularMDP:
         self,
         state: Array,
         action: Array,
-        probability: _Numbers,
+        probability: Numbers,
         next_state: Array,
-        reward: _Numbers,
+        reward: Numbers,
         terminated: Array,
         initial: Array | Tensor,
-        n_actions: int | None = None,
+        n_actions: int,
+        allowed: Any = None,
     ) -> None:
-        self.n_states, self.n_actions = len(initial), n_actions or int(action.max()) + 1
+        self.n_states, self.n_actions = len(initial), n_actions
         self.grid: Grid | None = None
         #: What a linear or neural policy sees of each state [S, F], where the world prescribes that.
         self.features: Array | None = None
+        #: What pictures call a state and an action.
+        self.captions = ("state", "action")
         #: Whether a terminating outcome moves straight to the start distribution: see `continuing`.
         self.restarts = False
-        pair = state * self.n_actions + action
-        self._check_complete(pair)
+        pair, possible = state * n_actions + action, probability.arrays()[0] != 0
+        self.mask = self._action_sets(allowed, pair, possible, np.isneginf(reward.arrays()[0]))
+        self.masked = not self.mask.all()
         order = np.argsort(pair, kind="stable")
-        if not probability.live:
-            order = order[probability.arrays()[0, order] != 0]
+        order = order[(self.mask.ravel()[pair] & (possible | probability.live))[order]]
         self.pair, self.next_state, self.terminated = pair[order], next_state[order], terminated[order]
         self.state = self.pair // self.n_actions
         #: Where each outcome leads: its next state or, if it terminates, the node S.
         self.head = np.where(self.terminated, self.n_states, self.next_state)
-        self._numbers = (
-            probability.select(order),
-            reward.select(order),
-            _Numbers(initial).select(np.arange(self.n_states)),
-        )
-        self.live = any(numbers.live for numbers in self._numbers)
         self._starts = np.searchsorted(self.pair, np.arange(self.n_states * self.n_actions + 1))
+        self._of_links: dict[object, Any] = {}
+        self._set_numbers(probability.select(order), reward.select(order), Numbers.whole(initial))
+
+    def _set_numbers(self, probability: Numbers, reward: Numbers, initial: Numbers) -> None:
+        self._numbers = probability, reward, initial
+        self.live = any(numbers.live for numbers in self._numbers)
         self._derived: dict[object, Any] = {}
         self._check_numbers()
 
     @classmethod
     def from_outcomes(
-        cls, state: Any, action: Any, probability: Any, next_state: Any, reward: Any, terminated: Any, initial: Any
+        cls,
+        state: Any,
+        action: Any,
+        probability: Any,
+        next_state: Any,
+        reward: Any,
+        terminated: Any,
+        initial: Any,
+        allowed: Any = None,
     ) -> Self:
         """The general form: six lists with one entry for each outcome, and the start distribution [S].
 
         A next state may be listed twice, with the same reward or another. The length of `initial` is the
-        number of states, and every state needs outcomes for every action.
+        number of states, and every state needs outcomes for each action that is `allowed`: booleans [S, A], or
+        "listed" for those that have outcomes. A reward of −∞ also rules an action out.
         """
         initial = as_numbers("initial", initial)
         if initial.ndim != 1 or len(initial) == 0:
             raise InputError(f"initial must be a distribution over states, [S], not shape {list(initial.shape)}.")
         columns: dict[str, Any] = {
-            "state": _whole("state", state, len(initial)),
-            "action": _whole("action", action, 2**31),
-            "probability": _Numbers(as_numbers("probability", probability)),
-            "next_state": _whole("next_state", next_state, len(initial)),
-            "reward": _Numbers(as_numbers("reward", reward)),
-            "terminated": _flags("terminated", terminated),
+            "state": as_indices("state", state, len(initial)),
+            "action": as_indices("action", action, 2**31),
+            "probability": as_numbers("probability", probability),
+            "next_state": as_indices("next_state", next_state, len(initial)),
+            "reward": as_numbers("reward", reward),
+            "terminated": as_flags("terminated", terminated),
         }
-        shapes = {name: list(getattr(column, "source", column).shape) for name, column in columns.items()}
+        shapes = {name: list(column.shape) for name, column in columns.items()}
         if len(shapes["state"]) != 1 or shapes["state"] == [0] or len(set(map(tuple, shapes.values()))) > 1:
             raise InputError(f"outcomes must be lists of one length, and not empty, but their shapes are {shapes}.")
-        return cls(*columns.values(), initial)  # type: ignore[call-arg]
+        columns |= {name: Numbers.whole(columns[name]) for name in ("probability", "reward")}
+        n_actions = int(columns["action"].max()) + 1
+        if np.ndim(allowed) == 2:
+            n_actions = max(n_actions, np.shape(allowed)[1])
+        return cls(**columns, initial=initial, n_actions=n_actions, allowed=allowed)
 
     @classmethod
-    def from_arrays(cls, transitions: Any, rewards: Any, initial: Any = None, terminal: Any = None) -> Self:
+    def from_arrays(
+        cls, transitions: Any, rewards: Any, initial: Any = None, terminal: Any = None, allowed: Any = None
+    ) -> Self:
         """From transitions [S, A, S], or SciPy sparse [S·A, S], and rewards [S, A] or [S, A, S].
 
         Entering a state marked in the boolean `terminal` [S] ends the episode. Such a state is worth 0, and
-        its own rows are ignored. `initial` defaults to uniform over the other states.
+        its own rows are ignored. `initial` defaults to uniform over the other states. `allowed` is as in
+        `from_outcomes`.
         """
         n_states, n_actions, pair, next_state, probability = _entries(transitions)
-        ends = np.zeros(n_states, bool) if terminal is None else _flags("terminal", terminal)
+        ends = np.zeros(n_states, bool) if terminal is None else as_flags("terminal", terminal)
         if ends.shape != (n_states,):
             raise InputError(f"terminal must have one flag for each state, [{n_states}], not {list(ends.shape)}.")
         if initial is None and ends.all():
@@ -174,6 +173,9 @@ class TabularMDP:
                 f"rewards must have shape [S, A] = [{n_states}, {n_actions}] or [S, A, S], not "
                 f"{list(rewards.shape)}.{_transpose_hint('rewards', rewards.shape)}"
             )
+        allowed = action_sets(allowed, (n_states, n_actions), pair[probability.arrays()[0] != 0])
+        allowed &= ~np.isneginf(Numbers.whole(rewards).arrays()[0]).reshape(n_states, n_actions, -1).all(-1)
+        allowed[ends & ~allowed.any(-1)] = True
         # Index -1 stands for the one outcome of a terminal state's pair: it stays, pays 0 and terminates.
         kept = np.flatnonzero(~ends[pair // n_actions])
         resting = np.flatnonzero(np.repeat(ends, n_actions))
@@ -185,10 +187,11 @@ class TabularMDP:
             pair % n_actions,
             probability.select(np.r_[kept, none], 1.0),
             next_state,
-            _Numbers(rewards).select(np.r_[paid[: len(kept)], none], 0.0),
+            Numbers(rewards).select(np.r_[paid[: len(kept)], none], 0.0),
             ends[next_state],
             initial,
             n_actions,
+            allowed,
         )
 
     @property
@@ -196,6 +199,35 @@ class TabularMDP:
         """The start distribution, [S]."""
         initial = self._numbers[2].tensor()
         return initial / initial.sum()
+
+    @property
+    def allowed(self) -> Tensor:
+        """Whether each action may be taken in each state, [S, A]."""
+        return torch.tensor(self.mask)
+
+    def replace(self, *, rewards: Any = None, allowed: Any = None, initial: Any = None) -> Self:
+        """The same world with other `rewards` [S, A], fewer `allowed` actions or another start distribution.
+
+        New rewards make any signal, such as a cost, an objective that shares this MDP's analysis. A terminal state
+        stays worth 0.
+        """
+        (probability, reward, start), shape = self._numbers, (self.n_states, self.n_actions)
+        mask, other = self.mask if allowed is None else action_sets(allowed, shape, self.pair), copy.copy(self)
+        if rewards is not None:
+            reward = Numbers.whole(shaped("rewards", rewards, shape))
+            mask = mask & ~np.isneginf(reward.arrays()[0]).reshape(shape)
+            reward = reward.select(np.where(self.terminal_states()[self.state], -1, self.pair))
+        if initial is not None:
+            start = Numbers.whole(shaped("initial", initial, shape[:1]))
+            if self.terminated.any():  # restarts are links
+                other._of_links = {}
+        if np.array_equal(mask, self.mask):
+            other._set_numbers(probability, reward, start)
+            return other
+        outcomes = self.state, self.pair % self.n_actions, probability, self.next_state, reward, self.terminated
+        fewer = type(self)(*outcomes, start.source, self.n_actions, mask)
+        vars(fewer).update({name: getattr(self, name) for name in _DESCRIPTION})
+        return fewer
 
     def continuing(self) -> Self:
         """The task in which a terminating outcome pays its reward and moves straight to the start distribution."""
@@ -208,7 +240,8 @@ class TabularMDP:
     def to_arrays(self) -> Arrays:
         """Dense transitions [S, A, S], mean rewards [S, A], initial and terminal, as `from_arrays` takes them.
 
-        Where marking states cannot say which outcomes terminate, those lead to one extra, terminal state.
+        Where marking states cannot say which outcomes terminate, those lead to one extra, terminal state. An action
+        that is not allowed stays put and pays −∞.
         """
         table, n = self.table, self.n_states
         self.check_dense(self.n_actions)
@@ -226,6 +259,8 @@ class TabularMDP:
         elif not marks_suffice:
             ending, transitions[n, :, n], n = np.arange(n + 1) == n, 1.0, n + 1
         rewards = np.pad(self.expected(table.reward), ((0, n - self.n_states), (0, 0)))
+        states, actions = np.nonzero(~self.mask)
+        transitions[states, actions, states], rewards[states, actions] = 1.0, -np.inf
         arrays = transitions[:n, :, :n], rewards, np.append(table.initial, 0.0)[:n], ending[:n]
         return Arrays(*map(torch.tensor, arrays))
 
@@ -247,6 +282,19 @@ class TabularMDP:
         """The current numbers, normalised, without derivatives."""
         return self._tabulate() if self.live else self.derived(TabularMDP._tabulate)
 
+    def terminal_states(self) -> Array:
+        """The states [S] that no episode is ever in, and that only end and pay nothing."""
+        table, active = self.table, np.zeros(self.n_states + 1, bool)
+        active[self.head[table.probability > 0]] = active[self.state[~self.terminated | (table.reward != 0)]] = True
+        entered = np.isin(np.arange(self.n_states), self.next_state[self.terminated])
+        return np.asarray(entered & ~active[:-1] & (table.initial == 0))
+
+    def restart_states(self) -> Array:
+        """The states to which a restart can lead, now or once a trained start distribution has changed."""
+        return (
+            np.flatnonzero((self.table.initial > 0) | self._numbers[2].live) if self.terminated.any() else self.pair[:0]
+        )
+
     def expected(self, by_outcome: Array) -> Array:
         """The mean over each pair's outcomes, [S, A]. That of `table.reward` is r(s, a)."""
         sums = np.bincount(self.pair, self.table.probability * by_outcome, self.n_states * self.n_actions)
@@ -257,8 +305,8 @@ class TabularMDP:
         if not self.live and unit == 1:
             return self
         table, now = self.table, copy.copy(self)
-        now._numbers = _Numbers(table.probability), _Numbers(table.reward / unit), _Numbers(table.initial)
-        now.live, now._derived = False, {}
+        now._of_links = {} if self._numbers[2].live else self._of_links
+        now._set_numbers(Numbers(table.probability), Numbers(table.reward / unit), Numbers(table.initial))
         return now
 
     def fingerprint(self) -> str:
@@ -269,9 +317,10 @@ class TabularMDP:
 
     def derived(self, build: Callable[["TabularMDP"], Result]) -> Result:
         """`build(self)`, computed once. The continuing task shares it, so it must not depend on `restarts`."""
-        if build not in self._derived:
-            self._derived[build] = build(self)
-        result: Result = self._derived[build]
+        known = self._of_links if getattr(build, "of_links", False) else self._derived
+        if build not in known:
+            known[build] = build(self)
+        result: Result = known[build]
         return result
 
     def check_dense(self, matrices: int) -> None:
@@ -289,12 +338,20 @@ class TabularMDP:
     def _name(self, pair: Any) -> str:
         return f"state {pair // self.n_actions}, action {pair % self.n_actions}"
 
-    def _check_complete(self, pair: Array) -> None:
-        # With fewer outcomes than pairs, one of the first len(pair) + 1 pairs is missing.
-        listed = np.zeros(min(self.n_states * self.n_actions, len(pair) + 1), bool)
-        listed[pair[pair < len(listed)]] = True
-        if not listed.all():
-            raise InputError(f"transitions from {self._name(listed.argmin())} sum to 0, not 1. {_HOW_TO_END}")
+    def _action_sets(self, allowed: Any, pair: Array, possible: Array, ruled_out: Array) -> Array:
+        shape = self.n_states, self.n_actions
+        if shape[0] * shape[1] > max(len(pair), _MAX_DENSE_ENTRIES):
+            raise InputError(f"{shape[0]:,} states with {shape[1]:,} actions are too many. Number the actions from 0.")
+        mask = action_sets(allowed, shape, pair[possible])
+        mask.flat[pair[possible & ruled_out]] = False
+        if not (fine := mask.any(-1)).all():
+            raise InputError(f"state {fine.argmin()} has no allowed action. {_HOW_TO_END}")
+        if (empty := mask & ~action_sets("listed", shape, pair[possible])).any():
+            raise InputError(
+                f"transitions from {self._name(empty.argmax())} sum to 0, not 1. If that action cannot be taken "
+                'there, leave it out of `allowed`, or pass allowed="listed".'
+            )
+        return mask
 
     def _check_numbers(self) -> None:
         probabilities, rewards, initials = (numbers.arrays() for numbers in self._numbers)
@@ -303,7 +360,7 @@ class TabularMDP:
                 where, value = self._name(self.pair[fine.argmin()]), probability[fine.argmin()]
                 raise InputError(f"transitions from {where} include the probability {value:g}.")
             sums = np.bincount(self.pair, probability, self.n_states * self.n_actions)
-            if not (fine := np.abs(sums - 1) <= TOLERANCE).all():
+            if not (fine := (np.abs(sums - 1) <= TOLERANCE) | ~self.mask.ravel()).all():
                 where, value = self._name(fine.argmin()), sums[fine.argmin()]
                 raise InputError(f"transitions from {where} sum to {value:g}, not 1. {_HOW_TO_END}")
         if not (fine := np.isfinite(rewards)).all():
@@ -315,50 +372,12 @@ class TabularMDP:
 _HOW_TO_END = "To end an episode, mark a state in `terminal`."
 
 
-def check_distribution(name: str, values: Array) -> None:
-    """Raise unless every row of `values` is a probability distribution over states."""
-    if not (fine := values >= 0).all():
-        state = np.argwhere(~fine)[0][-1]
-        raise InputError(f"{name} gives state {state} the probability {values[~fine][0]:g}.")
-    sums = np.atleast_1d(values.sum(-1))
-    if not (fine := np.abs(sums - 1) <= TOLERANCE).all():
-        raise InputError(f"{name} sums to {sums[~fine][0]:g}, not 1.")
-
-
-def as_numbers(name: str, values: Any) -> Array | Tensor:
-    """A tensor that carries derivatives as it is, and anything else as a new float64 array."""
-    return values if isinstance(values, Tensor) and differentiated(values) else _plain(name, values)
-
-
-def _plain(name: str, values: Any) -> Array:
-    try:
-        if isinstance(values, Tensor):
-            (values,) = gathered(float64(values))
-        return np.asarray(values).astype(np.float64, order="C", casting="same_kind")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name} must be a rectangular array of real numbers ({error}).") from None
-
-
-def _whole(name: str, values: Any, stop: int) -> Array:
-    numbers = _plain(name, values)
-    if not (fine := (numbers >= 0) & (numbers < stop) & (numbers == np.floor(numbers))).all():
-        raise InputError(f"{name} must hold whole numbers from 0 to {stop - 1}, not {numbers[~fine][0]:g}.")
-    return numbers.astype(np.int64)
-
-
-def _flags(name: str, values: Any) -> Array:
-    numbers = _plain(name, values)
-    if not (fine := (numbers == 0) | (numbers == 1)).all():
-        raise InputError(f"{name} must hold True or False, not {numbers[~fine][0]:g}.")
-    return numbers.astype(bool)
-
-
 def _transpose_hint(name: str, shape: tuple[int, ...]) -> str:
     toolbox = len(shape) == 3 and shape[1] == shape[2]
     return f" If that is [A, S, S], as in MDP toolboxes, pass {name}.swapaxes(0, 1)." if toolbox else ""
 
 
-def _entries(transitions: Any) -> tuple[int, int, Array, Array, _Numbers]:
+def _entries(transitions: Any) -> tuple[int, int, Array, Array, Numbers]:
     """S, A, and the pair, next state and probability of each entry that is, or may become, positive."""
     if scipy.sparse.issparse(transitions):
         entries = transitions.tocoo()
@@ -366,8 +385,8 @@ def _entries(transitions: Any) -> tuple[int, int, Array, Array, _Numbers]:
             raise InputError(f"sparse transitions must have shape [S·A, S], not {list(entries.shape)}.")
         pairs, n_states = entries.shape
         rows, columns = entries.row.astype(np.int64), entries.col.astype(np.int64)
-        return n_states, pairs // n_states, rows, columns, _Numbers(as_numbers("transitions", entries.data))
-    dense = _Numbers(as_numbers("transitions", transitions))
+        return n_states, pairs // n_states, rows, columns, Numbers(as_numbers("transitions", entries.data))
+    dense = Numbers(as_numbers("transitions", transitions))
     shape = dense.source.shape
     if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
         hint = _transpose_hint("transitions", shape)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from pgtorch._runtime.autograd import float64
+from pgtorch.arrays import action_sets, as_numbers
 from pgtorch.errors import InputError, check_count
-from pgtorch.mdp import as_numbers
 from pgtorch.softmax import softmax
 
 
@@ -28,28 +28,48 @@ def _features(values: Any, axes: str) -> Tensor:
     return features
 
 
-class SoftmaxPolicy(nn.Module):
+class _Masked(nn.Module):
+    """A policy that gives probability exactly 0 to actions that are not `allowed` [S, A]."""
+
+    allowed: Tensor | None
+
+    def __init__(self, shape: tuple[int, ...], allowed: Any, device: torch.device | None = None) -> None:
+        super().__init__()
+        mask = action_sets(allowed, shape)
+        if not (fine := mask.any(-1)).all():
+            raise InputError(f"state {fine.argmin()} has no allowed action.")
+        self.register_buffer("allowed", None if mask.all() else torch.as_tensor(mask, device=device))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"].setdefault("allowed", None)  # a pickle may lack it
+        super().__setstate__(state)
+
+
+class SoftmaxPolicy(_Masked):
     """A table with one logit for each state and action: π(a|s) ∝ exp(logits[s, a]). It starts uniform."""
 
-    def __init__(self, n_states: int, n_actions: int) -> None:
-        super().__init__()
+    def __init__(self, n_states: int, n_actions: int, allowed: Any = None) -> None:
         shape = check_count("n_states", n_states), check_count("n_actions", n_actions)
+        super().__init__(shape, allowed)
         self.logits = nn.Parameter(torch.zeros(shape, dtype=torch.float64))
 
     @classmethod
-    def from_logits(cls, logits: Any) -> Self:
+    def from_logits(cls, logits: Any, allowed: Any = None) -> Self:
         """A policy, or a batch of them, with a copy of `logits` [..., S, A]. A logit of −∞ rules an action out."""
         logits = _own_copy("logits", logits)
         if logits.ndim < 2:
             raise InputError(f"logits must have shape [..., S, A], not {list(logits.shape)}.")
         policy = cls(*logits.shape[-2:])
-        if not (fine := logits.amax(-1).isfinite()).all():
+        if allowed is not None:
+            policy.allowed = _Masked(logits.shape[-2:], allowed, logits.device).allowed
+        usable = logits if policy.allowed is None else torch.where(policy.allowed, logits, -torch.inf)
+        if not (fine := usable.amax(-1).isfinite()).all():
             raise InputError(f"the logits of state {(~fine).nonzero()[0, -1]} hold NaN or +inf, or are all -inf.")
         policy.logits = nn.Parameter(logits)
         return policy
 
     def forward(self) -> Tensor:
-        return softmax(self.logits)
+        return softmax(self.logits, self.allowed)
 
 
 def is_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
@@ -57,38 +77,45 @@ def is_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
     return isinstance(policy, SoftmaxPolicy) and type(policy).forward is SoftmaxPolicy.forward
 
 
-class LinearSoftmaxPolicy(nn.Module):
+class LinearSoftmaxPolicy(_Masked):
     """π(a|s) ∝ exp(features[s, a] · weights), for features [S, A, F]. States with equal features are aliased."""
 
     features: Tensor
 
-    def __init__(self, features: Any) -> None:
-        super().__init__()
-        self.register_buffer("features", _features(features, "S, A, F"))
+    def __init__(self, features: Any, allowed: Any = None) -> None:
+        features = _features(features, "S, A, F")
+        super().__init__(features.shape[:2], allowed, features.device)
+        self.register_buffer("features", features)
         self.weights = nn.Parameter(self.features.new_zeros(self.features.shape[-1]))
 
     def forward(self) -> Tensor:
-        return softmax(self.features @ self.weights)
+        return softmax(self.features @ self.weights, self.allowed)
 
 
-class MLPPolicy(nn.Module):
+class MLPPolicy(_Masked):
     """One hidden layer of tanh units from state features [S, F] to logits. It starts uniform."""
 
     features: Tensor
 
     def __init__(
-        self, features: Any, n_actions: int, hidden: int = 32, generator: torch.Generator | None = None
+        self,
+        features: Any,
+        n_actions: int,
+        hidden: int = 32,
+        generator: torch.Generator | None = None,
+        allowed: Any = None,
     ) -> None:
-        super().__init__()
-        self.register_buffer("features", _features(features, "S, F"))
+        features = _features(features, "S, F")
+        super().__init__((len(features), check_count("n_actions", n_actions)), allowed, features.device)
+        self.register_buffer("features", features)
         shape = self.features.shape[-1], check_count("hidden", hidden)
         size = self.features.square().sum(-1).mean().sqrt().clamp(min=1e-12)
         self.inner = nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float64).to(size) / size)
         self.bias = nn.Parameter(self.features.new_zeros(hidden))
-        self.outer = nn.Parameter(self.features.new_zeros(hidden, check_count("n_actions", n_actions)))
+        self.outer = nn.Parameter(self.features.new_zeros(hidden, n_actions))
 
     def forward(self) -> Tensor:
-        return softmax(torch.tanh(self.features @ self.inner + self.bias) @ self.outer)
+        return softmax(torch.tanh(self.features @ self.inner + self.bias) @ self.outer, self.allowed)
 
 
 class FixedPolicy(nn.Module):

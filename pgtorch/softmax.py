@@ -16,23 +16,27 @@ from pgtorch._runtime.compiled import Array, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 
+_ALL = np.ones((0, 0), np.uint8)
 _THREADS_FROM = 50_000  # entries
 
 
 @lean_kernel
-def _shift(logits: Array, result: Array) -> None:
+def _shift(logits: Array, allowed: Array, result: Array) -> None:
+    """Each row less its largest allowed entry. An empty `allowed` allows all; the others become 0."""
     n = logits.shape[-1]
     for start in range(0, logits.size, n):
-        row, top = at(logits, start), -np.inf
+        row, flags, top = at(logits, start), at(allowed, start), -np.inf
         for a in range(n):
-            top = max(top, row[a])
+            top = max(top, row[a] if not allowed.size or flags[a] else -np.inf)
         for a in range(n):
-            at(result, start)[a] = row[a] - top
+            at(result, start)[a] = row[a] - top if not allowed.size or flags[a] else 0.0
 
 
 @lean_kernel
-def _normalise(weights: Array) -> None:
+def _normalise(weights: Array, allowed: Array) -> None:
     n = weights.shape[-1]
+    for entry in range(allowed.size):
+        at(weights, 0)[entry] *= at(allowed, 0)[entry]
     for start in range(0, weights.size, n):
         row, total = at(weights, start), 0.0
         for a in range(n):
@@ -53,9 +57,11 @@ def _pull_back(pi: Array, outer: Array, result: Array) -> None:
             at(result, start)[a] = row[a] * (incoming[a] - mean)
 
 
-def _exponentiate(logits: Array, result: Array) -> None:
-    _shift(logits, result)
-    _normalise(np.exp(result, result))
+def _exponentiate(logits: Array, *rest: Array) -> None:
+    *mask, result = rest
+    allowed = mask[0].view(np.uint8) if mask else _ALL
+    _shift(logits, allowed, result)
+    _normalise(np.exp(result, result), allowed)
 
 
 def _by_rows(step: Callable[..., None], *tensors: Tensor) -> Tensor:
@@ -72,8 +78,8 @@ def _by_rows(step: Callable[..., None], *tensors: Tensor) -> Tensor:
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor) -> Tensor:
-        pi = _by_rows(_exponentiate, logits)
+    def forward(ctx: Any, logits: Tensor, *allowed: Tensor) -> Tensor:
+        pi = _by_rows(_exponentiate, logits, *allowed)
         ctx.save_for_backward(pi)
         return pi
 
@@ -81,15 +87,17 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, outer: Tensor) -> Any:
         (pi,) = ctx.saved_tensors
         if torch.is_grad_enabled() or batched(outer):
-            return pi * (outer - (pi * outer).sum(-1, True))
-        return _by_rows(_pull_back, pi, outer)
+            return pi * (outer - (pi * outer).sum(-1, True)), None
+        return _by_rows(_pull_back, pi, outer), None
 
 
 _apply = unwrapped_apply(_Softmax)
 
 
-def softmax(logits: Tensor) -> Tensor:
-    """exp(logits), normalised over the last axis."""
+def softmax(logits: Tensor, allowed: Tensor | None = None) -> Tensor:
+    """exp(logits), normalised over the `allowed` entries of the last axis, and 0 elsewhere."""
     if logits.dtype != torch.float64 or not logits.is_cpu or transformed(logits):
-        return torch.softmax(logits, -1)
-    return _apply(logits)
+        return torch.softmax(logits if allowed is None else torch.where(allowed, logits, -torch.inf), -1)
+    if allowed is None:
+        return _apply(logits)
+    return _apply(logits, allowed if allowed.shape == logits.shape else allowed.expand(logits.shape))

@@ -57,7 +57,10 @@ def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float)
 
 
 def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S A"]:
-    """q_π(s, a) = r(s, a) + γ E[v_π(next state)]. Nothing is earned after a terminating outcome."""
+    """q_π(s, a) = r(s, a) + γ E[v_π(next state)]. Nothing is earned after a terminating outcome.
+
+    It is −∞ for an action that is not allowed.
+    """
     pi = as_policy(mdp, pi)
     return restore_batch(pi, chain_of(mdp, pi, gamma).action_values())
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import float64, gathered
 from pgtorch._runtime.compiled import Array
+from pgtorch.arrays import as_numbers, check_distribution
 from pgtorch.errors import InputError, check_count
-from pgtorch.mdp import TabularMDP, as_numbers, check_distribution
+from pgtorch.mdp import TabularMDP
 
 #: "initial", "uniform", "stationary", a state's index, or a distribution over states [..., S].
 Weights: TypeAlias = Any

@@ -1,5 +1,6 @@
 """Small worlds and helpers that several test files use."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def close(actual, expected, atol=1e-12, rtol=0.0):
 
 
 def uniform(mdp):
-    return torch.full((mdp.n_states, mdp.n_actions), 1 / mdp.n_actions, dtype=torch.float64)
+    return mdp.allowed / mdp.allowed.sum(-1, True, dtype=torch.float64)
 
 
 def random_logits(mdp, seed=0, scale=1.0, batch=()):
@@ -56,6 +57,23 @@ def random_mdp(seed, n_states=5, n_actions=2, branching=2, ending=0.0, rewards=N
         for p in random.dirichlet(np.ones(branching))
     ]
     return from_rows(rows, random.dirichlet(np.ones(n_states)))
+
+
+def masked(mdp, seed):
+    """The same world with about a third of its actions ruled out."""
+    draws = np.random.default_rng(seed).random((mdp.n_states, mdp.n_actions))
+    return mdp.replace(allowed=(draws > 0.4) | (draws == draws.max(-1, keepdims=True)))
+
+
+def deterministic(mdp):
+    """Every deterministic policy, [policies, S, A]."""
+    choices = list(itertools.product(*(row.nonzero()[:, 0].tolist() for row in mdp.allowed)))
+    return torch.eye(mdp.n_actions, dtype=torch.float64)[torch.tensor(choices)]
+
+
+def puterman(second=-np.inf):
+    """Puterman's two states, from state 0. State 1 has one action, unless a `second` one is given a reward."""
+    return pg.TabularMDP.from_arrays([[[0.5, 0.5], [0, 1]], [[0, 1], [0, 1]]], [[5, 10], [-1, second]], [1, 0])
 
 
 def markov_chain(transitions, rewards, initial=None):

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Discrete, flatten, flatten_space
 
-from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, only_start
+from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, only_start, step
 from pgtorch.mdp import TabularMDP
 
 MAX_STATES = 50_000
@@ -63,7 +63,7 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
             env = copy.deepcopy(saved, {id(part): part for part in self._shared})
         except (TypeError, copy.Error) as error:
             raise NoModel(f"it has no table, and cannot be copied to explore it ({error}).") from None
-        observation, reward, terminated, _, _ = env.step(action)
+        observation, reward, terminated, _ = step(env, action)
         return self.key(observation), env, reward, terminated
 
 

@@ -19,7 +19,7 @@ MAX_ARRAY_BYTES = 4 * 2**30  # once unpacked and widened to float64
 
 _ARRAYS = ("transitions", "rewards", "initial", "terminal")
 _OUTCOMES = ("state", "action", "probability", "next_state", "reward", "terminated", "initial")
-_EXTRAS = ("restarts", "grid_rows", "grid_moves", "features")
+_EXTRAS = ("restarts", "grid_rows", "grid_moves", "features", "captions", "allowed")
 
 
 def read_map(path: Path) -> tuple[str, ...]:
@@ -37,6 +37,10 @@ def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
         arrays.update(grid_rows=mdp.grid.rows, grid_moves=mdp.grid.moves)
     if mdp.features is not None:
         arrays.update(features=mdp.features)
+    if mdp.masked:
+        arrays.update(allowed=mdp.mask)
+    if mdp.captions != ("state", "action"):
+        arrays.update(captions=mdp.captions)
     with replacing(Path(path)) as file:
         np.savez_compressed(file, **arrays)
 
@@ -72,14 +76,15 @@ def _unpacked_size(archive: zipfile.ZipFile, name: str) -> int:
 
 def _build(arrays: dict[str, Any]) -> TabularMDP:
     extras = {name: arrays.pop(name) for name in _EXTRAS if name in arrays}
+    allowed = extras["allowed"][()] if "allowed" in extras else None
     if set(_ARRAYS[:2]) <= set(arrays) <= set(_ARRAYS):
-        mdp = TabularMDP.from_arrays(**arrays)
+        mdp = TabularMDP.from_arrays(**arrays, allowed=allowed)
     elif set(arrays) == set(_OUTCOMES):
-        mdp = TabularMDP.from_outcomes(**arrays)
+        mdp = TabularMDP.from_outcomes(**arrays, allowed=allowed)
     else:
         raise InputError(
-            f"its keys are {sorted(arrays)}. They must be transitions and rewards, with initial and terminal if "
-            f"you like, or all of {', '.join(_OUTCOMES)}."
+            f"its keys are {sorted(arrays)}. They must be transitions and rewards, with initial, terminal and "
+            f"allowed if you like, or all of {', '.join(_OUTCOMES)}."
         )
     if "grid_rows" in extras:
         rows, moves = (parse("\n".join(map(str, extras["grid_rows"].ravel())), "grid_rows"), extras.get("grid_moves"))
@@ -87,4 +92,6 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
         if (mdp.grid.cells() != "#").sum() != mdp.n_states or len(mdp.grid.moves) != mdp.n_actions:
             raise InputError("grid_rows and grid_moves do not match its states and actions.")
     mdp.features = extras.get("features")
+    state, action = map(str, extras.get("captions", mdp.captions))
+    mdp.captions = state, action
     return mdp.continuing() if extras.get("restarts", False) else mdp

@@ -19,7 +19,7 @@ from pgtorch.envs.readers import minigrid
 from pgtorch.envs.readers.explore import Numbered, explore
 from pgtorch.envs.readers.files import read_arrays, read_map
 from pgtorch.envs.readers.tours import tour
-from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, read_table
+from pgtorch.envs.readers.toy_text import Env, NoModel, check_interface, discrete, read_table
 from pgtorch.envs.readers.verify import verify
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_count
@@ -47,6 +47,10 @@ class World:
     make_env: Callable[..., Env]
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # with whatever was drawn at random pinned
     note: str = ""  # why there is no MDP, or how it differs from the environment
+
+    @property
+    def allowed(self) -> Any:
+        return None if self.mdp is None else self.mdp.mask
 
     @staticmethod
     def of(mdp: TabularMDP, env_kwargs: Mapping[str, Any]) -> "World":
@@ -174,7 +178,7 @@ def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered 
             TabularEnv.reset,
         ):
             return layer.mdp, None, ""
-        _check_interface(env.unwrapped)
+        check_interface(env.unwrapped)
         if not hiding and "P" in dir(layer):
             mdp = read_table(layer)
             verify(layer, mdp, "its table P does not match its `step`")
@@ -192,16 +196,6 @@ def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered 
         return None, None, f"{name} has no exact model: {error}"
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-
-
-def _check_interface(env: Env) -> None:
-    first = env.reset()
-    action = discrete(env.action_space, "actions")[1]
-    if not (isinstance(first, tuple) and isinstance(first[-1], dict)) or len(env.step(action)) != 5:
-        raise InputError(
-            "it follows the old Gym interface. `reset` must return (observation, info), and `step` "
-            "(observation, reward, terminated, truncated, info)."
-        )
 
 
 def _is_passive(wrapper: gymnasium.Wrapper[Any, Any, Any, Any]) -> bool:

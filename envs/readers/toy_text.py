@@ -1,5 +1,6 @@
 """Environments with a table `P[s][a]` of (probability, next state, reward, terminated), as in toy_text."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -23,20 +24,55 @@ def discrete(space: Any, what: str) -> tuple[int, int]:
     return int(space.n), int(space.start)
 
 
+_OLD_GYM = (
+    "it follows the old Gym interface. `reset` must return (observation, info), and `step` "
+    "(observation, reward, terminated, truncated, info)."
+)
+
+
+def check_interface(env: Env) -> None:
+    first = env.reset()
+    discrete(env.action_space, "actions")
+    if not (isinstance(first, tuple) and isinstance(first[-1], dict)):
+        raise InputError(_OLD_GYM)
+
+
+def step(env: Env, action: Any) -> tuple[Any, float, bool, bool]:
+    """The observation, reward, termination and truncation of one step."""
+    result = env.step(action)
+    if len(result) != 5:
+        raise InputError(_OLD_GYM)
+    return result[0], float(result[1]), bool(result[2]), bool(result[3])
+
+
+def _entries(table: Any, first: int) -> Iterable[tuple[int, Any]]:
+    """The items of a list or a dict, numbered from 0."""
+    return [(key - first, item) for key, item in table.items()] if isinstance(table, Mapping) else enumerate(table)
+
+
 def read_table(env: Env) -> TabularMDP:
-    """The MDP that `P` describes. States and actions are numbered from 0, wherever their spaces start."""
+    """The MDP that `P` describes. States and actions are numbered from 0, wherever their spaces start.
+
+    An action that `P[s]` leaves out is not allowed there.
+    """
     if getattr(env.unwrapped, "fickle_passenger", False):
         raise NoModel("the rule of fickle_passenger is in `step`, not in the table P.")
     n_states, first_state = discrete(env.observation_space, "observations")
     n_actions, first_action = discrete(env.action_space, "actions")
-    table, outcomes = env.get_wrapper_attr("P"), []
-    for s, a in np.ndindex(n_states, n_actions):
+    rows, outcomes = dict(_entries(env.get_wrapper_attr("P"), first_state)), []
+    allowed = np.zeros((n_states, n_actions), bool)
+    for s in range(n_states):
         try:
-            listed = table[s + first_state][a + first_action]
-            outcomes += [(s, a, p, float(following) - first_state, r, end) for p, following, r, end in listed]
+            for a, listed in _entries(rows[s], first_action):
+                outcomes += [(s, a, p, float(following) - first_state, r, end) for p, following, r, end in listed]
+                allowed[s, a] = len(listed) > 0
         except (LookupError, TypeError, ValueError):
-            raise NoModel(f"P[{s}][{a}] is not a list of (probability, next state, reward, terminated).") from None
-    mdp = TabularMDP.from_outcomes(*np.array(outcomes).reshape(-1, 6).T, _initial(env, n_states, first_state))  # type: ignore[call-arg]
+            raise NoModel(f"P[{s}][a] is not a list of (probability, next state, reward, terminated).") from None
+        if not allowed[s].any():  # a state with nothing to do is an end
+            outcomes += [(s, a, 1, s, 0, True) for a in range(n_actions)]
+            allowed[s] = True
+    columns = np.array(outcomes).reshape(-1, 6).T
+    mdp = TabularMDP.from_outcomes(*columns, _initial(env, n_states, first_state), allowed)  # type: ignore[call-arg]
     mdp.grid = _grid(env.unwrapped, mdp)
     return mdp
 

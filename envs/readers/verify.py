@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 from scipy.special import bdtr, bdtrc, chdtrc
 
-from pgtorch.envs.readers.toy_text import Env, NoModel, discrete
+from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, step
 from pgtorch.mdp import TabularMDP
 
 _RESETS, _WALK_STEPS, _PLACED_STEPS, _LONGEST_WALK = 500, 5_000, 15_000, 500
@@ -33,7 +33,7 @@ class Witness:
         self.see(_START, self.state, 0.0, False)
 
     def step(self, action: int) -> None:
-        observation, reward, terminated, truncated, _ = self.env.step(action + self.first_action)
+        observation, reward, terminated, truncated = step(self.env, action + self.first_action)
         pair = self.state * self.mdp.n_actions + action
         self.state, self.over = int(observation) - self.first_state, terminated or truncated
         self.see(pair, self.state, reward, terminated)
@@ -90,15 +90,16 @@ def verify(env: Env, mdp: TabularMDP, subject: str) -> Witness:
     env.reset(seed=0)
     for _ in range(_RESETS):
         witness.reset()
-    for t, action in enumerate(random.integers(mdp.n_actions, size=_WALK_STEPS).tolist(), 1):
+    for t, draw in enumerate(random.random(_WALK_STEPS).tolist(), 1):
         placeable = placeable and np.array_equal(getattr(inner, "s", ()), witness.state + witness.first_state)
-        witness.step(action)
+        actions = np.flatnonzero(mdp.mask[witness.state])
+        witness.step(int(actions[int(draw * len(actions))]))
         if witness.over or t % _LONGEST_WALK == 0:
             witness.reset()
     if placeable:
         # Only states that an episode can be in: `step` need not make sense of the others.
         occupied = np.union1d(mdp.next_state[~mdp.terminated], np.flatnonzero(mdp.table.initial))
-        pairs = random.permutation((occupied[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel())
+        pairs = random.permutation(np.unique(mdp.pair[np.isin(mdp.state, occupied)]))
         for pair in np.resize(pairs, max(_PLACED_STEPS, len(pairs))).tolist():
             witness.state, action = divmod(pair, mdp.n_actions)
             inner.s = witness.state + witness.first_state

@@ -51,11 +51,12 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
     table, onward = mdp.table, ~mdp.terminated
     rewards = mdp.expected(table.reward)
     alive = reach(mdp.n_states, mdp.state[onward], mdp.next_state[onward], np.flatnonzero(table.initial)) >= 0
-    if np.ptp(rewards[alive]) == 0 and (returns.long_run or not rewards.any() or onward.all()):
+    if np.ptp(rewards[alive[:, None] & mdp.mask]) == 0 and (returns.long_run or not rewards.any() or onward.all()):
         warnings.warn("every step pays the same, so this metric cannot tell policies apart.", stacklevel=1)
     elif returns.long_run and mdp.terminated[alive[mdp.state]].any():
         # Look for a way to earn the best rate at every step, from the start, and never finish.
         idle = (rewards >= best / returns.scale - 1e-12 * np.abs(rewards).max()) & (mdp.expected(mdp.terminated) == 0)
+        idle &= mdp.mask
         prune(moves_of(mdp), idle)
         if idle[table.initial > 0].any(-1).all():
             warnings.warn(

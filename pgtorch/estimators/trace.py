@@ -16,10 +16,11 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import check_not_vmapped, float64, transformed
 from pgtorch._runtime.compiled import Array
+from pgtorch.arrays import as_numbers
 from pgtorch.checks import plain_policies
 from pgtorch.entropy import entropies, log_policy
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.mdp import TabularMDP, as_numbers
+from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective, Returns, returns_of
 from pgtorch.sampling.sums import Tally, sum_up
 from pgtorch.sampling.trajectories import MAX_HORIZON, Generators, prepare_walks

@@ -43,19 +43,23 @@ def _scatter(settings: Settings, last: nn.Parameter, inputs: torch.Tensor, gener
 
 
 def _table(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
-    policy = SoftmaxPolicy(*world.shape)
+    policy = SoftmaxPolicy(*world.shape, world.allowed)
     _scatter(settings, policy.logits, torch.ones(1), generator)
     return policy
 
 
 def _linear(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
-    policy = LinearSoftmaxPolicy(pair_features(state_features(world.mdp, world.shape[0]), world.shape[1]))
+    policy = LinearSoftmaxPolicy(
+        pair_features(state_features(world.mdp, world.shape[0]), world.shape[1]), world.allowed
+    )
     _scatter(settings, policy.weights, policy.features, generator)
     return policy
 
 
 def _mlp(settings: Settings, world: World, generator: torch.Generator, hidden: int = 32) -> nn.Module:
-    policy = MLPPolicy(state_features(world.mdp, world.shape[0], centred=True), world.shape[1], hidden, generator)
+    policy = MLPPolicy(
+        state_features(world.mdp, world.shape[0], centred=True), world.shape[1], hidden, generator, world.allowed
+    )
     _scatter(settings, policy.outer, (policy.features @ policy.inner.data).tanh(), generator)
     return policy
 
@@ -111,7 +115,10 @@ def _own_policy(settings: Settings, world: World, generator: torch.Generator, **
     offered = plugins.accepted(own, generator=generator, init_scale=settings.init_scale)
     with torch.random.fork_rng([]):  # PyTorch's layers draw their first weights from the global generator
         torch.set_rng_state(seeded(settings.seed, 1).get_state())
-        return own(world.mdp or SimpleNamespace(n_states=world.shape[0], n_actions=world.shape[1]), **offered | kwargs)
+        return own(
+            world.mdp or SimpleNamespace(n_states=world.shape[0], n_actions=world.shape[1], allowed=None),
+            **offered | kwargs,
+        )
 
 
 def _own_estimator(settings: Settings, world: World, **kwargs: Any) -> Any:

@@ -53,13 +53,14 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
 
 def _built_in_policy(state: dict[str, torch.Tensor]) -> nn.Module:
     policy: nn.Module
+    allowed = state.get("allowed")
     if "logits" in state:
-        policy = SoftmaxPolicy(*state["logits"].shape)
+        policy = SoftmaxPolicy.from_logits(state["logits"], allowed)
     elif "weights" in state:
-        policy = LinearSoftmaxPolicy(state["features"])
+        policy = LinearSoftmaxPolicy(state["features"], allowed)
     else:
         hidden, n_actions = state["outer"].shape
-        policy = MLPPolicy(state["features"], n_actions, hidden, torch.Generator())
+        policy = MLPPolicy(state["features"], n_actions, hidden, torch.Generator(), allowed)
     policy.load_state_dict(state)
     return policy
 

@@ -53,7 +53,7 @@ class RunWriter:
 
         with matplotlib.style.context("default"):  # the panels are cut at fixed places, whatever a matplotlibrc says
             picture = pixels(plot_policy(self.world.mdp, pi, self.settings.gamma))
-        self.dashboard.add_picture(update, picture, 1 if self.world.mdp is None else 3)
+        self.dashboard.add_picture(update, picture, 1 if self.world.mdp is None or pi.ndim > 2 else 3)
         if final:
             publish(self.path / folder.PICTURE, png(picture))
 

@@ -38,56 +38,79 @@ def values_or_nan(mdp: TabularMDP, pi: Tensor, gamma: float) -> Array:
         return np.full(mdp.n_states, np.nan)
 
 
-def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figure:
-    """The action probabilities, v_π at `gamma`, and d_π: on the grid if the world is one, otherwise as charts.
+class _Panels:
+    """Panels side by side, each with a place for its colour bar. A fixed layout draws three times faster."""
 
-    With no MDP it shows the probabilities alone.
-    """
-    gamma, grid = check_number("gamma", gamma, 0, 1), None if mdp is None else mdp.grid
-    pi = as_tensor(pi).detach().cpu() if mdp is None else one_policy(mdp, pi)
-    shape = (1, 1) if grid is None else (len(grid.rows), len(grid.rows[0]))
-    panels, side = 1 if mdp is None else 3, 4.0 if max(shape) <= 25 else 7.0
-    height = side * 0.8 * float(np.clip(shape[0] / shape[1], 0.3, 1)) + 1.3
-    figure = Figure(figsize=(side * panels, height), dpi=100)
-    FigureCanvasAgg(figure)
+    def __init__(self, count: int, grid: Grid | None) -> None:
+        shape = (1, 1) if grid is None else (len(grid.rows), len(grid.rows[0]))
+        side = 4.0 if max(shape) <= 25 else 7.0
+        self.count, self.on_grid = count, grid is not None
+        self.height = side * 0.8 * float(np.clip(shape[0] / shape[1], 0.3, 1)) + 1.3
+        self.figure = Figure(figsize=(side * count, self.height), dpi=100)
+        FigureCanvasAgg(self.figure)
 
-    def panel(index: int, title: str) -> tuple[Axes, tuple[float, float, float, float]]:
-        """A third of the figure, and the place for its colour bar. A fixed layout draws three times faster."""
-        left, width = (index + (0.14 if grid else 0.17)) / panels, 0.76 / panels
-        bottom = (0.75 if grid else 1.1 if index == 0 else 0.6) / height
-        axes = figure.add_axes((left, bottom, width, 1 - bottom - 0.45 / height))
+    def add(self, index: int, title: str, has_bar: bool = True) -> Axes:
+        self._left, self._width = (index + (0.14 if self.on_grid else 0.17)) / self.count, 0.76 / self.count
+        bottom = (0.75 if self.on_grid else 1.1 if has_bar else 0.6) / self.height
+        axes = self.figure.add_axes((self._left, bottom, self._width, 1 - bottom - 0.45 / self.height))
         axes.set_title(title, y=1.01)
-        return axes, (left, 0.4 / height, width, 0.12 / height)
+        return axes
 
-    def colour_bar(image: Any, place: tuple[float, float, float, float]) -> None:
-        bar = figure.colorbar(image, figure.add_axes(place), orientation="horizontal")
+    def colour_bar(self, image: Any) -> None:
+        """Under the latest panel."""
+        place = self.figure.add_axes((self._left, 0.4 / self.height, self._width, 0.12 / self.height))
+        bar = self.figure.colorbar(image, place, orientation="horizontal")
         bar.minorticks_off()
         if not isinstance(image.norm, LogNorm):
             bar.locator = MaxNLocator(4)
 
-    axes, place = panel(0, "Policy π(a|s)")
-    if grid is None:
-        extent = -0.5, len(pi) - 0.5, pi.shape[1] - 0.5, -0.5
-        options = {"aspect": "auto", "cmap": "Blues", "vmin": 0, "vmax": 1, "interpolation": "nearest"}
-        image = axes.imshow(_within_pixels(pi.numpy().T), extent=extent, **options)  # type: ignore[arg-type]
-        _label(axes, "action").yaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set_title(axes.get_title() + ", smoothed" * (max(pi.shape) > _STRIPES_UP_TO), y=1.01)
-        colour_bar(image, place)
-    else:
-        _draw_policy(axes, grid, pi.numpy())
-    if mdp is None:
-        return figure
+
+def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figure:
+    """The action probabilities, v_π at `gamma`, and d_π: on the grid if the world is one, otherwise as charts.
+
+    With no MDP it shows the probabilities alone. A timed policy [T, S, A] is shown at a few of its steps.
+    """
+    gamma, grid, pi = check_number("gamma", gamma, 0, 1), mdp.grid if mdp else None, as_tensor(pi).detach().cpu()
+    tables = {"Policy π(a|s)": pi}
+    if pi.ndim == 3:  # a policy changes most as time runs out
+        steps = sorted({0, len(pi) - 1 - len(pi) // 8, len(pi) - 1})
+        tables = {f"Policy at step {t} of {len(pi)}": pi[t] for t in steps}
+    alone = mdp is None or pi.ndim == 3
+    panels = _Panels(len(tables) if alone else 3, grid)
+    for index, (title, table) in enumerate(tables.items()):
+        axes, chances = panels.add(index, title), (table if mdp is None else one_policy(mdp, table)).numpy()
+        if grid is None:
+            panels.colour_bar(_chart_policy(axes, mdp, chances))
+        else:
+            _draw_policy(axes, grid, chances)
+    if mdp is None or alone:
+        return panels.figure
+    pi = one_policy(mdp, pi)
     values, shares = values_or_nan(mdp, pi, gamma), stationary_distribution(mdp, pi).numpy()
-    titles = f"Value v(s), γ = {gamma:.12g}", "Share of time d(s)"
-    for index, (title, numbers) in enumerate(zip(titles, (values, shares), strict=True), 1):
-        axes, place = panel(index, title + (": undefined" if np.isnan(numbers).all() else ""))
+    for index, title, numbers in (1, f"Value v(s), γ = {gamma:.12g}", values), (2, "Share of time d(s)", shares):
+        axes = panels.add(index, title + ": undefined" * bool(np.isnan(numbers).all()), has_bar=False)
         if grid is None:
             edges = np.arange(len(numbers) + 1) - 0.5
             axes.stairs(numbers, edges, fill=True, color=PALETTE[0], linewidth=0.5, edgecolor=PALETTE[0])
-            _label(axes, "")
+            _label(axes, mdp.captions[0], "")
         else:
-            colour_bar(_draw_numbers(axes, grid, numbers, shares=index == 2), place)
-    return figure
+            panels.colour_bar(_draw_numbers(axes, grid, numbers, shares=index == 2))
+    return panels.figure
+
+
+def _chart_policy(axes: Axes, mdp: TabularMDP | None, pi: Array) -> Any:
+    """States across and actions upwards, with grey where an action is not allowed."""
+    shown = _within_pixels(pi.T)
+    if mdp is not None and mdp.masked:
+        shown = np.where(_within_pixels(mdp.mask.T) > 0, shown, np.nan)
+    colours, extent = colormaps["Blues"].with_extremes(bad="0.8"), (-0.5, len(pi) - 0.5, -0.5, pi.shape[1] - 0.5)
+    image = axes.imshow(
+        shown, colours, Normalize(0, 1), aspect="auto", interpolation="nearest", origin="lower", extent=extent
+    )
+    _label(axes, *(mdp.captions if mdp else ("state", "action"))).yaxis.set_major_locator(MaxNLocator(integer=True))
+    remarks = ", smoothed" * (max(pi.shape) > _STRIPES_UP_TO) + "\n(grey: not allowed)" * bool(mdp and mdp.masked)
+    axes.set_title(axes.get_title() + remarks, y=1.0, size=10 if remarks else None)
+    return image
 
 
 def _within_pixels(table: Array) -> Array:
@@ -96,8 +119,9 @@ def _within_pixels(table: Array) -> Array:
     return np.asarray(Image.fromarray(table.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR))
 
 
-def _label(axes: Axes, vertical: str) -> Axes:
-    axes.set(xlabel="state", ylabel=vertical)
+def _label(axes: Axes, across: str, upwards: str) -> Axes:
+    axes.set_xlabel(across, parse_math=False)
+    axes.set_ylabel(upwards, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     shorten_ticks(axes.xaxis)
     return axes

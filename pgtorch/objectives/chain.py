@@ -36,9 +36,14 @@ def add_up(values: Tensor, index: Array, size: int) -> Tensor:
     return Scaled(values).collect(torch.as_tensor(index, device=values.device), size).mantissa
 
 
+def only_allowed(mdp: TabularMDP, by_pair: Tensor, elsewhere: float = 0.0) -> Tensor:
+    return torch.where(mdp.allowed.to(by_pair.device), by_pair, elsewhere) if mdp.masked else by_pair
+
+
 def normalised(mdp: TabularMDP, pi: Tensor, probability: Tensor) -> tuple[Tensor, Tensor]:
     """π(a|s) [B, S, A] and p(outcome | s, a), each scaled to sum to 1, so that derivatives keep that sum."""
     totals = add_up(probability, mdp.pair, mdp.n_states * mdp.n_actions)
+    pi = only_allowed(mdp, pi)
     return pi / pi.sum(-1, True), probability / take(totals, mdp.pair)
 
 
@@ -95,8 +100,9 @@ class Chain:
         return self.system.values(self.rewards())
 
     def action_values(self) -> Tensor:
-        """q_π(s, a) = E[r + γ v_π(next state)]."""
-        return self.expected(self.reward + self.gamma * take(self.values(), self.mdp.head))
+        """q_π(s, a) = E[r + γ v_π(next state)], and −∞ for an action that is not allowed."""
+        q = self.expected(self.reward + self.gamma * take(self.values(), self.mdp.head))
+        return only_allowed(self.mdp, q, -torch.inf)
 
     def occupancy(self, weights: Tensor) -> Tensor:
         """Σ_t γᵗ Pr(S_t = s) from `weights` [B, S]."""
@@ -120,7 +126,7 @@ class Chain:
         q, noise = self.expected(terms), NOISE * self.expected(sizes)
         q = q - q.gather(-1, self.pi.argmax(-1, True))
         noise = noise + (self.pi * noise).sum(-1, True) + 1e-300
-        return Comparison(q - (self.pi * q).sum(-1, True), noise, self.system.values(rewards))
+        return Comparison(only_allowed(self.mdp, q - (self.pi * q).sum(-1, True)), noise, self.system.values(rewards))
 
     def by_td_errors(self, rewards: Tensor, floor: Tensor) -> Comparison:
         """A_π = E[r + γ x(next state) − x(state)], from differences, so that it holds where x itself is huge."""

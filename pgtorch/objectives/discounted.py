@@ -12,7 +12,6 @@ Autograd finds that from the definition. `fused` is the same in one compiled cal
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,8 +57,7 @@ class Discounted:
         return Returns(self.gamma, self.weights, self.entropy)
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
-        allowed = np.ones((mdp.n_states, mdp.n_actions), bool)
-        policy = iterate(mdp, Discounted(self.gamma, self.weights), allowed)
+        policy = iterate(mdp, Discounted(self.gamma, self.weights), mdp.mask)
         if self.entropy:
-            policy = iterate_softly(mdp, self, allowed, policy)
+            policy = iterate_softly(mdp, self, mdp.mask, policy)
         return Optimum(float(self(mdp, policy)), policy)

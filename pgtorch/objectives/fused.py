@@ -16,9 +16,10 @@ from pgtorch._runtime.autograd import scaled_by, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
+from pgtorch.arrays import TOLERANCE
 from pgtorch.checks import checked
 from pgtorch.entropy import NEGLIGIBLE
-from pgtorch.mdp import TOLERANCE, Table, TabularMDP
+from pgtorch.mdp import Table, TabularMDP
 from pgtorch.solver import LONGEST_TIME
 from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
 from pgtorch.solver.graph import Graph, closed_classes, graph_of
@@ -62,7 +63,11 @@ def _assemble(tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, fa
     for s in range(n_states):
         row, total, least = at(pi, s * n_actions), 0.0, 1.0
         for a in range(n_actions):
-            total, least = total + row[a], min(least, row[a])
+            total += row[a]
+            if starts[s * n_actions + a] < starts[s * n_actions + a + 1]:
+                least = min(least, row[a])
+            elif row[a] != 0:  # the action is not allowed
+                return False
         if not abs(total - 1) <= TOLERANCE or least < 0 or (least == 0 and task.gamma == 1):
             return False
         scale, reward = 1 / total, 0.0
@@ -199,6 +204,8 @@ def _first_order(
         _evaluate(tree, graph, table, mdp.pair, roots, settings, pi[first:stop], own, *results, np.empty(size), blocks)
 
     spread(task, len(pi), analysis.work)
+    if mdp.masked:
+        gradient *= mdp.mask
     return value, gradient
 
 

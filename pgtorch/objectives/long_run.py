@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -64,10 +63,9 @@ class LongRun:
         return Returns(entropy=self.entropy, long_run=True, scale=self.scale)
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
-        allowed = np.ones((mdp.n_states, mdp.n_actions), bool)
-        policy = iterate(mdp, LongRun(), allowed)
+        policy = iterate(mdp, LongRun(), mdp.mask)
         if self.entropy:
-            policy = self.soft_optimum(mdp, allowed, policy)
+            policy = self.soft_optimum(mdp, mdp.mask, policy)
         return Optimum(float(self(mdp, policy)), policy)
 
     def soft_optimum(self, mdp: TabularMDP, allowed: Array, pi: Tensor) -> Tensor:

@@ -90,8 +90,8 @@ def returns_of(metric: Objective) -> Returns:
 def advantages(mdp: TabularMDP, pi: Any, metric: Objective) -> Tensor:
     """A_π(s, a): q_π, with the metric's entropy bonus, less its mean under π. It carries no derivative.
 
-    In the long run q_π is differential, except in states whose actions choose between classes of unequal gain:
-    there it is that gain.
+    It is 0 for an action that is not allowed. In the long run q_π is differential, except in states whose actions
+    choose between classes of unequal gain: there it is that gain.
     """
     method = _method(metric, "advantages", "Give it that method, or step by its gradient, as Adam does.")
     return torch.as_tensor(method(mdp, as_policy(mdp, pi)))

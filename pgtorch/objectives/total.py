@@ -158,9 +158,9 @@ def _defined_policies(mdp: TabularMDP, weighted: Array) -> tuple[Array, Array]:
     """
     n, table, moves = mdp.n_states, mdp.table, moves_of(mdp)
     possible = table.probability > 0
-    idle = mdp.expected(table.reward != 0) == 0
+    idle = mdp.mask & (mdp.expected(table.reward != 0) == 0)
     prune(moves, idle)
-    allowed, resting = np.ones(idle.shape, bool), idle.any(-1)
+    allowed, resting = mdp.mask.copy(), idle.any(-1)
     while True:
         usable = possible & allowed.ravel()[mdp.pair]
         toward = reach(n + 1, mdp.head[usable], mdp.state[usable], np.r_[np.flatnonzero(resting), n])[:n]

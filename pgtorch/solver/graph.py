@@ -7,7 +7,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.mdp import TabularMDP
+from pgtorch.mdp import TabularMDP, of_links
 
 
 class Graph(NamedTuple):
@@ -22,10 +22,10 @@ class Graph(NamedTuple):
     restarts: Array
 
 
+@of_links
 def graph_of(mdp: TabularMDP) -> Graph:
     hub = mdp.n_states
-    restarts = np.arange(hub) if mdp.live else np.flatnonzero(mdp.table.initial)
-    restarts = restarts if mdp.terminated.any() else restarts[:0]
+    restarts = mdp.restart_states()
     tail = np.concatenate([mdp.state, np.full(len(restarts), hub), np.arange(hub + 1)])
     head = np.concatenate([mdp.head, restarts, np.full(hub + 1, hub + 1)])
     return Graph(hub + 1, tail, head, restarts)

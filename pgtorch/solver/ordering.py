@@ -15,7 +15,7 @@ from scipy.sparse.linalg import spilu
 from pgtorch._runtime.compiled import Array, kernel
 from pgtorch._runtime.memory import memory_limit
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
+from pgtorch.mdp import TabularMDP, of_links
 from pgtorch.solver.graph import adjacency, graph_of
 
 # `nodes`, `panel`, `block` and `square` are offsets: into the node lists, into each half of the factor
@@ -41,6 +41,7 @@ class Analysis(NamedTuple):
     work: float  # roughly the nanoseconds of one elimination
 
 
+@of_links
 def analyse(mdp: TabularMDP) -> Analysis:
     """Order the MDP's graph and lay out its factor. Use it as `mdp.derived(analyse)`."""
     size, tail, head, _ = mdp.derived(graph_of)

@@ -1,4 +1,3 @@
-import itertools
 import math
 from contextlib import suppress
 
@@ -11,12 +10,7 @@ from scipy.special import logsumexp
 
 import pgtorch as pg
 
-from support import close, from_rows, gradient, random_mdp
-
-
-def deterministic(mdp):
-    choices = list(itertools.product(range(mdp.n_actions), repeat=mdp.n_states))
-    return torch.eye(mdp.n_actions, dtype=torch.float64)[torch.tensor(choices)]
+from support import close, deterministic, from_rows, gradient, random_mdp
 
 
 @settings(max_examples=80)
