@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pgtorch.agents.record import Record
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.objectives.protocol import Returns, returns_of
+from pgtorch.objectives.protocol import Returns, is_timed, returns_of
 from pgtorch.policies import SoftmaxPolicy, is_table, joined, trainable
 from pgtorch.scale import unit_of
 
@@ -80,9 +80,9 @@ class NaturalGradient:
             logits.copy_(torch.where(logits.isinf(), logits, logits.clamp(min=-self.max_range)))
 
     def _step_module(self, policy: nn.Module, record: Record, rate: float, shares: Tensor) -> None:
-        if record.pi.ndim > 2:
+        if record.pi.ndim > 2 + is_timed(record.metric):
             raise InputError("the natural gradient takes a batch of tables, but only one policy of another kind.")
-        parameters, weights = trainable(policy), shares[:, None] * record.pi
+        parameters, weights = trainable(policy), shares[..., None] * record.pi
         with torch.enable_grad():
             pi = policy()
             logs = torch.where(pi > 1e-150, pi, 1).log()

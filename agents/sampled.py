@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.checks import as_tensor, restore_batch
+from pgtorch.checks import as_tensor
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.protocol import Estimate
 from pgtorch.estimators.reinforce import TRACE_DECAY
@@ -25,7 +25,8 @@ def estimate_from(tally: Tally, pi: Tensor, objective: Tensor) -> Estimate:
     q, shares = tally.returns / np.maximum(tally.visits, 1e-300), pi.numpy(force=True).reshape(tried.shape) * tried
     mean = (shares * q).sum(-1, keepdims=True) / np.maximum(shares.sum(-1, keepdims=True), 1e-300)
     advantages, occupancy = (
-        restore_batch(pi, torch.from_numpy(part)) for part in (tried * (q - mean), tally.visits.sum(-1))
+        torch.from_numpy(part.reshape(shape)).to(pi.dtype).to(pi.device)
+        for part, shape in ((tried * (q - mean), pi.shape), (tally.visits.sum(-1), pi.shape[:-1]))
     )
     return Estimate(
         objective, int(tally.steps.sum()), advantages, occupancy, logged={"cut_share": float(tally.cut.mean())}
@@ -57,7 +58,7 @@ class Reinforce:
 
     def __call__(self, mdp: Any, pi: Tensor, metric: Objective, *, generator: Generators = None) -> Tensor:
         pi, trace = as_tensor(pi), Trace.of(metric, self.horizon, self.trace_decay, self.discount_steps)
-        shape = (*pi.shape[:-2], pi.shape[-2] + 1, 2)
+        shape = (*trace.returns.batch(pi), trace.tables * pi.shape[-2] + 1, 2)
         running = np.zeros(shape) if self._running is None else self._running
         if running.shape != shape:
             raise InputError("this estimator has learned a baseline for a policy of another shape. Make a new one.")
@@ -70,7 +71,7 @@ class Reinforce:
         sums = np.column_stack([tally.returns.sum(-1), rate])
         weights = np.column_stack([tally.visits.sum(-1), np.ones_like(rate)])
         self._running = _MEMORY * running + np.stack([sums, weights], -1).reshape(shape)
-        return trace.surrogate(pi, tally, means[..., :-1] if self.baseline else None)
+        return trace.surrogate(pi, tally, means[..., :-1].reshape(pi.shape[:-1]) if self.baseline else None)
 
     def as_estimate(self, objective: Tensor) -> Estimate:
         return Estimate(objective) if self.tally is None else estimate_from(self.tally, self._pi, objective)

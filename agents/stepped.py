@@ -51,21 +51,31 @@ class EnvReinforce(Reinforce):
         self.n_actions, self._first_action = discrete(self._envs[0].action_space, "actions")
 
     def _sample(self, mdp: Any, pi: Tensor, trace: Trace, center: Array, generator: Generators) -> Tally:
-        returns, policies, fades = trace.returns, plain_policies(self, pi), trace.fades()
+        returns, policies, fades = trace.returns, trace.rows(plain_policies(self, pi)), trace.fades()
         if not isinstance(returns.weights, str) or returns.weights != "initial":
             raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
         sums, totals, bonuses = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3)), trace.bonuses(policies)
+        final = trace.final_values(self.n_states)
         for member, seed in enumerate(draw_seeds(generator, len(policies))):
-            for pairs, rewards, cut in self._play(policies[member].numpy(), trace, seed):
+            for pairs, rewards, last in self._play(policies[member].numpy(), trace, seed):
                 paid = rewards + bonuses[member, pairs // self.n_actions]
-                credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, center.flat[member])
-                total = credit_steps(credit, np.arange(len(pairs)), sums[member].reshape(-1, 2))
+                credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, center.flat[member], final)
+                total = credit_steps(
+                    credit,
+                    np.arange(len(pairs)),
+                    last if len(pairs) == trace.horizon else -1,
+                    sums[member].reshape(-1, 2),
+                )
                 # The long run is a mean over steps, of which a truncated trajectory has fewer.
-                totals[member] += (total * (trace.horizon / len(pairs) if returns.long_run else 1), len(pairs), cut)
+                totals[member] += (
+                    total * (trace.horizon / len(pairs) if returns.long_run else 1),
+                    len(pairs),
+                    last >= 0,
+                )
         return Tally.of(sums, totals, self.episodes, trace.weight)
 
-    def _play(self, pi: Array, trace: Trace, seed: int) -> Iterator[tuple[Array, Array, bool]]:
-        """Each trajectory's pairs and rewards, and whether it was cut.
+    def _play(self, pi: Array, trace: Trace, seed: int) -> Iterator[tuple[Array, Array, int]]:
+        """Each trajectory's pairs and rewards, and the state in which it was cut, or −1.
 
         Each copy plays a fixed number. Taking the first ones to finish would favour short episodes.
         """
@@ -82,13 +92,15 @@ class EnvReinforce(Reinforce):
                 trails[i].append((states[i] * self.n_actions + actions[i], float(reward)))
                 ended = terminated and not trace.returns.long_run
                 done = ended or len(trails[i]) == trace.horizon or (truncated and not terminated)
+                # A reset is not a step: it takes no time and pays nothing.
+                state = self._state(envs[i].reset()[0] if terminated else observation)
                 if done:
                     pairs, paid = zip(*trails[i], strict=True)
-                    yield np.array(pairs), np.array(paid), not ended
+                    yield np.array(pairs), np.array(paid), -1 if ended else state
                     trails[i] = []
                     left[i] -= 1
-                # A reset is not a step: it takes no time and pays nothing.
-                states[i] = self._state(envs[i].reset()[0] if done or terminated else observation)
+                    state = state if terminated else self._state(envs[i].reset()[0])
+                states[i] = state + self.n_states * len(trails[i]) * trace.returns.timed
 
     def _state(self, observation: Any) -> int:
         state = int(observation) - self._first_state

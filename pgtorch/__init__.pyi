@@ -21,8 +21,9 @@ from pgtorch.metrics import AverageReward as AverageReward
 from pgtorch.metrics import AverageValue as AverageValue
 from pgtorch.metrics import average_reward as average_reward
 from pgtorch.metrics import average_value as average_value
+from pgtorch.objectives.finite_horizon import FiniteHorizon as FiniteHorizon
+from pgtorch.objectives.optimum import optimum as optimum
 from pgtorch.objectives.protocol import advantages as advantages
-from pgtorch.objectives.protocol import optimum as optimum
 from pgtorch.policies import LinearSoftmaxPolicy as LinearSoftmaxPolicy
 from pgtorch.policies import MLPPolicy as MLPPolicy
 from pgtorch.policies import SoftmaxPolicy as SoftmaxPolicy

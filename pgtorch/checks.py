@@ -76,10 +76,10 @@ def plain_policies(mdp: Sized, pi: Tensor) -> Tensor:
     return checked(mdp, as_policy(mdp, pi).detach()).cpu()
 
 
-def one_policy(mdp: Sized, pi: Any) -> Tensor:
-    """`pi` as normalised float64 [S, A] on the CPU."""
+def one_policy(mdp: Sized, pi: Any, timed: bool = False) -> Tensor:
+    """`pi` as normalised float64 [S, A], or [T, S, A] if it is `timed`, on the CPU."""
     pi = as_policy(mdp, pi)
-    if pi.ndim != 2:
-        raise InputError(f"pi must be one policy, [S, A], not a batch of shape {list(pi.shape)}.")
-    table = plain_policies(mdp, pi)[0]
+    if pi.ndim != 2 + timed:
+        raise InputError(f"pi must be one policy, [{'T, ' * timed}S, A], not of shape {list(pi.shape)}.")
+    table = plain_policies(mdp, pi).reshape(pi.shape)
     return table / table.sum(-1, True)

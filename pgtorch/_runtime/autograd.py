@@ -118,10 +118,13 @@ def one_by_one(function: Callable[[Tensor], Tensor], cotangent: Tensor) -> Tenso
 
 
 def scaled_by(cotangent: Tensor, gradient: Array) -> Tensor:
-    """cotangent [...] times gradient [..., S, A], by NumPy where it can.
+    """Each entry of `cotangent` times its block of `gradient`, by NumPy where it can.
 
     A large product in PyTorch leaves OpenMP's threads spinning, on the cores that the next solve needs.
     """
+    if not batched(cotangent) and cotangent.is_cpu and not cotangent.ndim:
+        return torch.from_numpy(gradient * cotangent.item())
+    blocks = (..., *[None] * (gradient.ndim - cotangent.ndim))
     if batched(cotangent) or not cotangent.is_cpu:
-        return cotangent[..., None, None] * torch.from_numpy(gradient).to(cotangent)
-    return torch.from_numpy(gradient * (cotangent.numpy()[..., None, None] if cotangent.ndim else cotangent.item()))
+        return cotangent[blocks] * torch.from_numpy(gradient).to(cotangent)
+    return torch.from_numpy(gradient * cotangent.numpy()[blocks])

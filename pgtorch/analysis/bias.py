@@ -19,7 +19,7 @@ from pgtorch.checks import one_policy
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.estimators.protocol import Estimator, estimate, exact
 from pgtorch.mdp import TabularMDP
-from pgtorch.objectives.protocol import Objective, check_objective
+from pgtorch.objectives.protocol import Objective, check_objective, is_timed
 from pgtorch.scale import norm, unit_of
 
 _SHARED = (TabularMDP, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -100,7 +100,7 @@ def check_estimator(
     however many logits there are. A relative bias under `tolerance` is allowed. The default generator is seeded.
     An estimator that learns is judged as it stands, and is left unchanged.
     """
-    pi, half = one_policy(mdp, pi), check_count("samples", samples, 20) // 2
+    pi, half = one_policy(mdp, pi, is_timed(metric)), check_count("samples", samples, 20) // 2
     confidence = check_number("confidence", confidence, 0.5, 1)
     generator = generator or torch.Generator().manual_seed(0)
     estimator = _as_it_stands(estimator)

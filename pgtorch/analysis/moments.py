@@ -67,6 +67,8 @@ def reinforce_moments(
     mdp = mdp.snapshot()
     endless, given, pi = horizon == math.inf, as_policy(mdp, pi), one_policy(mdp, pi)
     trace = Trace.of(metric, None if endless else horizon, trace_decay, discount_steps)  # type: ignore[arg-type]
+    if trace.returns.timed or trace.returns.final_values is not None or (endless and trace.returns.time_limit):
+        raise InputError("exact moments within a time limit need a stationary policy, and no final values.")
     baseline = broadcast("baseline", 0.0 if baseline is None else baseline, (mdp.n_states,))
     center = float(broadcast("center", center, ())) if trace.returns.long_run else 0.0
     start = torch.as_tensor(fixed_weights(mdp, trace.returns.weights))[0].detach().cpu()

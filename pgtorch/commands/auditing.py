@@ -43,6 +43,8 @@ def audit(
         saved, pi = trained_policy(run)
         mdp, note, subject = saved.world, f"{run} has no exact model.", f"the policy of {run}"
         settings = saved.config.changed(changes)
+    if pi.ndim > 2:
+        raise InputError(f"{run} has a timed policy, and an audit takes a stationary one.")
     if mdp is None:
         raise InputError(f"{note} An audit needs the exact gradient.")
     check_size(mdp)

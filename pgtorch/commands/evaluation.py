@@ -1,4 +1,4 @@
-"""Playing a saved policy through the real `step`."""
+"""Playing a saved policy through the real `step`, beside its exact value."""
 
 import itertools
 import os
@@ -17,35 +17,36 @@ from pgtorch.cli import say, table
 from pgtorch.commands.intervals import half_width
 from pgtorch.disk import replacing
 from pgtorch.envs.readers.sources import World, is_file
-from pgtorch.envs.readers.toy_text import Env, discrete
+from pgtorch.envs.readers.toy_text import Env, discrete, step
 from pgtorch.envs.readers.verify import Witness
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.trace import default_horizon
 from pgtorch.experiments.saved import trained_policy, world_of
-from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue
-from pgtorch.objectives.protocol import Objective
+from pgtorch.objectives.finite_horizon import MAX_TIME_LIMIT, FiniteHorizon
+from pgtorch.records.settings import Settings
 
 _LONGEST_DEFAULT, _FRAMES = 5000, 200
 
 
 def _steps(
     env: Env, pi: Tensor, random: np.random.Generator, witness: Witness | None = None
-) -> Iterator[tuple[float, bool, bool]]:
-    """The reward, termination and truncation of each step of one episode, once `env` has been seeded."""
+) -> Iterator[tuple[float, bool]]:
+    """The reward and termination of each step of one episode, once `env` has been seeded."""
     first_state, first_action = (
         discrete(env.observation_space, "observations")[1],
         discrete(env.action_space, "actions")[1],
     )
-    rows, (observation, _), over = pi.numpy(), env.reset(), False
-    while not over:
+    observation, _ = env.reset()
+    for rows in pi.numpy() if pi.ndim > 2 else itertools.repeat(pi.numpy()):
         state = int(observation) - first_state
         action = int(choose(rows[state].cumsum(), random.random()))
-        observation, reward, terminated, truncated, _ = env.step(action + first_action)
+        observation, reward, terminated, truncated = step(env, action + first_action)
         if witness:
             witness.see(state * rows.shape[1] + action, int(observation) - first_state, reward, terminated)
-        over = terminated or truncated
-        yield float(reward), terminated, truncated
+        yield reward, terminated
+        if terminated or truncated:
+            return
 
 
 def _seeded(env: Env, seed: int) -> np.random.Generator:
@@ -54,22 +55,89 @@ def _seeded(env: Env, seed: int) -> np.random.Generator:
     return np.random.default_rng(actions)
 
 
-def _exact_sum(mdp: TabularMDP, pi: Tensor, gamma: float, steps: int) -> float:
-    """E Σ_{t<steps} γᵗ R_{t+1} from the start distribution."""
-    table_, total = mdp.table, 0.0
-    chance, present = pi.numpy().ravel()[mdp.pair] * table_.probability, table_.initial
-    for t in range(steps):
-        flow = present[mdp.state] * chance
-        total += gamma**t * float((flow * table_.reward).sum())
-        present = np.bincount(mdp.next_state, flow * ~mdp.terminated, mdp.n_states)
-        present += mdp.restarts * flow[mdp.terminated].sum() * table_.initial
-    return total
-
-
 def _rules_out(returns: Array, expected: float, reach: float) -> bool:
     """Whether sampled returns, none of which could be further than `reach` from 0, cannot have this mean."""
     errors = (returns - expected) * np.sign(returns.mean() - expected) - 1e-6 * reach
     return p_value_above_zero(errors, -2 * reach) < 1e-7
+
+
+def _sampled(values: Array) -> str:
+    return f"{values.mean():.6g} ± {half_width(values):.2g}"
+
+
+class _Trial:
+    """Episodes of a run's policy in its real environment, whose own time `limit` is lifted."""
+
+    def __init__(
+        self, settings: Settings, world: World, pi: Tensor, episodes: int, horizon: int | None, seed: int
+    ) -> None:
+        self.pi, self.long_run = pi, settings.metric == "reward" or settings.weights == "stationary"
+        self.mdp = world.mdp.continuing() if world.mdp and self.long_run else world.mdp
+        self.gamma = 1.0 if self.long_run else settings.gamma
+        self.metric = AverageReward() if self.long_run else AverageValue(self.gamma)
+        usual = settings.time_limit or min(default_horizon(self.metric), _LONGEST_DEFAULT)
+        self.horizon = (
+            usual if horizon is None else check_count("horizon", horizon, 1, settings.time_limit or MAX_TIME_LIMIT)
+        )
+        env = world.make_env()
+        self.limit, random = lift_time_limit(env), _seeded(env, seed)
+        wrong = f"the model of {settings.env} is wrong, and so are the run's exact values"
+        witness = Witness(env, world.mdp, wrong) if world.mdp and not is_file(settings.env) else None
+        self.whole, self.limited, self.lengths, self.ended = np.zeros((4, episodes))
+        for episode in range(episodes):
+            games = (_steps(env, pi, random, witness) for _ in (itertools.count() if self.long_run else [0]))
+            rewards, terminated = np.array(list(itertools.islice(itertools.chain.from_iterable(games), self.horizon))).T
+            paid = rewards * self.gamma ** np.arange(len(rewards))
+            self.whole[episode], self.limited[episode] = paid.sum(), paid[: self.limit].sum()
+            self.lengths[episode], self.ended[episode] = len(paid), terminated[-1]
+        if witness:
+            witness.check_rates()
+            reach = np.abs(witness.mdp.table.reward).max() * (self.gamma ** np.arange(self.horizon)).sum()
+            if _rules_out(self.whole, expected := self._within(self.horizon), reach):
+                raise InputError(f"{wrong}: it gives {expected:.6g}, but the environment paid {_sampled(self.whole)}.")
+
+    def _within(self, steps: int) -> float:
+        assert self.mdp is not None
+        timed = self.pi.ndim > 2
+        return float(FiniteHorizon(steps, self.gamma, timed=timed)(self.mdp, self.pi[:steps] if timed else self.pi))
+
+    def exact(self, steps: int | None = None, per: int = 1) -> str:
+        if self.mdp is None:
+            return "no model"
+        return f"{float(self.metric(self.mdp, self.pi)) if steps is None else self._within(steps) / per:.6g}"
+
+
+def _long_run_rows(trial: _Trial, settings: Settings, notes: list[str]) -> list[list[str]]:
+    notes.append("The first steps differ from the long run by the time that it takes to settle.")
+    if settings.metric == "value":
+        notes.append("The run's objective is the long-run figure over 1 − gamma.")
+    if trial.limit:
+        notes.append(f"The environment's time limit of {trial.limit} steps is no part of the metric, and was lifted.")
+    steps = trial.horizon
+    return [
+        [f"first {steps:,} steps", _sampled(trial.whole / steps), trial.exact(steps, steps)],
+        ["long run", "", trial.exact()],
+    ]
+
+
+def _episode_rows(trial: _Trial, settings: Settings, notes: list[str]) -> list[list[str]]:
+    horizon, limit, sampled = trial.horizon, trial.limit, _sampled(trial.whole)
+    if settings.time_limit:
+        rows = [[f"time limit of {horizon}", sampled, trial.exact(horizon)]]
+    elif (cut := 1 - trial.ended.mean()) * trial.gamma**horizon > 1e-6:
+        rows = [["no time limit", "", trial.exact()], [f"first {horizon:,} steps", sampled, trial.exact(horizon)]]
+        notes.append(f"{cut:.1%} of the episodes were cut before their end. A longer --horizon cuts fewer.")
+    else:
+        rows = [["no time limit", sampled, trial.exact()]]
+    if limit and limit <= horizon and limit != settings.time_limit:
+        rows.append([f"time limit of {limit}", _sampled(trial.limited), trial.exact(limit)])
+        notes.append(
+            f"The environment's time limit would cut {np.mean((trial.lengths > limit) | (trial.ended == 0)):.1%} of "
+            f"these episodes short. It is no part of the metric: to train for it, use --time-limit {limit}."
+        )
+    if settings.weights != "initial":
+        notes.append(f"The run's objective has the weights {settings.weights}, but the environment chooses the start.")
+    return rows
 
 
 def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path | None) -> None:
@@ -77,71 +145,17 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
     if gif is not None and (gif.suffix.lower() != ".gif" or not gif.parent.is_dir()):
         raise InputError(f"--gif must name a .gif file in a folder that exists, not {gif}.")
     saved, pi = trained_policy(run)
-    settings, long_run = saved.config, saved.config.metric == "reward" or saved.config.weights == "stationary"
-    metric: Objective = AverageReward() if long_run else AverageValue(settings.gamma)
-    horizon = min(default_horizon(metric), _LONGEST_DEFAULT) if horizon is None else check_count("horizon", horizon)
-    world = world_of(run, settings, real=True)
+    settings, world = saved.config, world_of(run, saved.config, real=True)
     if gif is not None:
         _save_gif(world, pi, seed, gif)
-    env = world.make_env()
-    limit, random, gamma = lift_time_limit(env), _seeded(env, seed), 1.0 if long_run else settings.gamma
-
-    wrong = f"the model of {settings.env} is wrong, and so are the run's exact values"
-    witness = Witness(env, world.mdp, wrong) if world.mdp and not is_file(settings.env) else None
-
-    def sampled(values: Array) -> str:
-        return f"{values.mean():.6g} ± {half_width(values):.2g}"
-
-    def exact(steps: int | None) -> str:
-        if world.mdp is None:
-            return "no model"
-        if steps is None:
-            return f"{float(metric(world.mdp, pi)):.6g}"
-        total = _exact_sum(world.mdp.continuing() if long_run else world.mdp, pi, gamma, steps)
-        return f"{total / steps if long_run else total:.6g}"
-
-    whole, limited, lengths, ended = (np.zeros(episodes) for _ in range(4))
-    for episode in range(episodes):
-        games = (_steps(env, pi, random, witness) for _ in (itertools.count() if long_run else [0]))
-        rewards, terminated, _ = np.array(list(itertools.islice(itertools.chain.from_iterable(games), horizon))).T
-        paid = rewards * gamma ** np.arange(len(rewards))
-        whole[episode], limited[episode] = paid.mean() if long_run else paid.sum(), paid[:limit].sum()
-        lengths[episode], ended[episode] = len(paid), terminated[-1]
-
-    if witness:
-        witness.check_rates()
-        expected = _exact_sum(witness.mdp.continuing() if long_run else witness.mdp, pi, gamma, horizon)
-        reach = float(np.abs(witness.mdp.table.reward).max() * (gamma ** np.arange(horizon)).sum())
-        if _rules_out(whole * (horizon if long_run else 1), expected, reach):
-            raise InputError(f"{wrong}: it gives {exact(horizon)}, but the environment paid {sampled(whole)}.")
-
-    notes = [world.note] if world.note else []
-    if long_run:
-        say(f"{settings.env}: reward per step, over {episodes:,} trajectories of {horizon:,} steps with restarts")
-        rows = [[f"first {horizon:,} steps", sampled(whole), exact(horizon)], ["long run", "", exact(None)]]
-        notes.append("The first steps differ from the long run by the time that it takes to settle.")
-        if settings.metric == "value":
-            notes.append("The run's objective is the long-run figure over 1 − gamma.")
-        if limit:
-            notes.append(f"The environment's time limit of {limit} steps is no part of the metric, and was lifted.")
+    trial, notes = _Trial(settings, world, pi, episodes, horizon, seed), [world.note] if world.note else []
+    if trial.long_run:
+        say(f"{settings.env}: reward per step, over {episodes:,} trajectories of {trial.horizon:,} steps with restarts")
     else:
-        say(f"{settings.env}: return at gamma {gamma:.12g}, over {episodes:,} episodes from the start distribution")
-        rows = [["no time limit", sampled(whole), exact(None)]]
-        if (cut := 1 - ended.mean()) * gamma**horizon > 1e-6:
-            rows = [["no time limit", "", exact(None)], [f"first {horizon:,} steps", sampled(whole), exact(horizon)]]
-            notes.append(f"{cut:.1%} of the episodes were cut before their end. A longer --horizon cuts fewer.")
-        if limit and limit <= horizon:
-            rows.append([f"time limit of {limit}", sampled(limited), exact(limit)])
-            notes.append(
-                f"The environment's time limit would cut {np.mean((lengths > limit) | (ended == 0)):.1%} of these "
-                "episodes short. It is no part of the metric, so that row leaves out what they earn later."
-            )
-        if settings.weights != "initial":
-            notes.append(
-                f"The run's objective has the weights {settings.weights}, but the environment chooses the start."
-            )
+        say(f"{settings.env}: return at gamma {trial.gamma:.12g}, over {episodes:,} episodes from its own start")
+    rows = (_long_run_rows if trial.long_run else _episode_rows)(trial, settings, notes)
     if ":" in settings.metric:
-        notes.append(f"The run's own objective, {settings.metric}, is not what the environment pays.")
+        notes.append(f"The run's own objective, {settings.metric}, may not be what the environment pays.")
     elif settings.entropy:
         notes.append("The run's objective includes an entropy bonus, which the environment does not pay.")
     say("\n".join(["", table(["", "sampled (95% interval)", "exact"], rows), "", *notes]).rstrip())

@@ -27,6 +27,8 @@ _MAX_ROWS, _MAX_COLUMNS, _LINE = 32, 40, 110
 def metric_name(settings: Settings) -> str:
     weights = f"state {settings.weights}" if isinstance(settings.weights, int) else f"{settings.weights} weights"
     names = {"value": f"average value (gamma {settings.gamma:.12g}, {weights})", "reward": "average reward"}
+    if settings.time_limit:
+        names["value"] = f"return within {settings.time_limit:,} steps (gamma {settings.gamma:.12g}, {weights})"
     if settings.metric not in names:
         return f"objective {settings.metric}"
     return names[settings.metric] + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
@@ -116,8 +118,15 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
             result("objective", "objective", digits),
             result("optimum", "optimum", digits, "  (regularised)" * bool(settings.entropy)),
         ]
-        lines.append(result("gap", "gap", ".2e", "  (to the tabular optimum)" * (settings.policy != "table")))
-        lines += _advice(settings, read_metrics(first)["gap"], summaries[0]["optimum"])
+        if settings.time_limit and settings.policy != "timed":
+            lines.append(
+                result("gap", "gap", ".2e", "  (a bound: the optimum is that of a policy that knows the step)")
+            )
+        else:
+            lines.append(
+                result("gap", "gap", ".2e", "  (to the tabular optimum)" * (settings.policy not in ("table", "timed")))
+            )
+            lines += _advice(settings, read_metrics(first)["gap"], summaries[0]["optimum"])
     lines += ["", f"Saved in {out}"]
     if settings.record == "full":
         root = "runs" if out.parts[:1] == ("runs",) else str(out)
@@ -129,6 +138,8 @@ def _grid(mdp: TabularMDP, pi: Tensor, gamma: float) -> list[str]:
     """The likeliest action and the value of each cell, side by side if they fit."""
     from pgtorch.figures.policy import brief, values_or_nan
 
+    if pi.ndim > 2:
+        return [f"The policy is drawn at a few steps in {PICTURE}.", ""]
     if mdp.grid is None or len(mdp.grid.rows) > _MAX_ROWS or len(mdp.grid.rows[0]) > _MAX_COLUMNS:
         return [f"The policy and its values are drawn in {PICTURE}.", ""]
     cells, values = mdp.grid.cells(), values_or_nan(mdp, pi, gamma)

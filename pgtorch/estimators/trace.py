@@ -24,6 +24,7 @@ from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective, Returns, returns_of
 from pgtorch.sampling.sums import Tally, sum_up
 from pgtorch.sampling.trajectories import MAX_HORIZON, Generators, prepare_walks
+from pgtorch.sampling.unrolled import unrolled
 from pgtorch.sampling.walks import Credit
 from pgtorch.solver.graph import reaches_several_classes
 from pgtorch.weights import fixed_weights
@@ -32,8 +33,10 @@ _NEGLIGIBLE, _LONGEST_DEFAULT, _LONG_RUN_STEPS = 1e-8, 100_000, 1000
 
 
 def default_horizon(metric: Objective) -> int:
-    """The steps until γᵗ ≤ 1e-8, and at most 100,000. For a metric of the long run, 1,000."""
+    """The steps until γᵗ ≤ 1e-8, and at most 100,000. In the long run 1,000, and within a time limit all."""
     returns = returns_of(metric)
+    if returns.time_limit:
+        return returns.time_limit
     if returns.long_run:
         return _LONG_RUN_STEPS
     if returns.gamma in (0, 1):
@@ -55,6 +58,7 @@ class Trace(NamedTuple):
         returns, trace_decay = returns_of(metric), check_number("trace_decay", trace_decay, 0, 1)
         steps = default_horizon(metric) if horizon is None else check_count("horizon", horizon, 1, MAX_HORIZON)
         if not returns.long_run:
+            steps = min(steps, returns.time_limit or steps)
             return Trace(returns, steps, 1.0, returns.gamma if discount_steps else 1.0, returns.gamma)
         if not discount_steps:
             raise InputError("discount_steps=False needs fixed weights: in the long run there is no γᵗ to drop.")
@@ -69,9 +73,30 @@ class Trace(NamedTuple):
         entropy = self.returns.entropy
         return entropy * entropies(policies).numpy() if entropy else np.zeros(policies.shape[:-1])
 
+    def rows(self, by_pair: Tensor) -> Tensor:
+        """A policy's tables as one, [B, S, A] or for a timed policy [B, T·S, A]."""
+        return by_pair.reshape(-1, by_pair.shape[-2] * self.tables, by_pair.shape[-1])
+
+    @property
+    def tables(self) -> int:
+        return self.returns.time_limit or 1 if self.returns.timed else 1
+
+    def final_values(self, n_states: int) -> Array:
+        """For each row, or none if they are not reached."""
+        if self.returns.final_values is None or self.horizon != self.returns.time_limit:
+            return np.zeros(0)
+        return np.tile(broadcast("final_values", self.returns.final_values, (n_states,)), self.tables)
+
+    def task(self, mdp: TabularMDP, batch: tuple[int, ...]) -> tuple[TabularMDP, Array]:
+        """The MDP whose states are the rows, and where its trajectories start, [1 or B, rows]."""
+        start = torch.as_tensor(fixed_weights(mdp, self.returns.weights, batch)).numpy(force=True)
+        if not self.returns.timed:
+            return self.returns.task(mdp), start
+        return unrolled(mdp, self.tables), np.pad(start, ((0, 0), (0, (self.tables - 1) * mdp.n_states)))
+
     def sample(self, mdp: TabularMDP, pi: Tensor, episodes: int, center: Any, generator: Generators) -> Tally:
         """The sums over `episodes` trajectories of each policy, with δ = the reward less `center`."""
-        returns, policies, batch = self.returns, plain_policies(mdp, pi), pi.shape[:-2]
+        returns, batch, policies = self.returns, self.returns.batch(pi), self.rows(plain_policies(mdp, pi))
         if transformed(pi):
             raise InputError("a sampled gradient has no forward mode. Use `backward` or `torch.autograd.grad`.")
         if returns.long_run and reaches_several_classes(mdp):
@@ -81,26 +106,18 @@ class Trace(NamedTuple):
                 stacklevel=3,
             )
         centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
-        walks = prepare_walks(
-            returns.task(mdp), policies.numpy(), fixed_weights(mdp, returns.weights, batch), generator
-        )
-        reward, fades = mdp.table.reward, self.fades()
-        credits = [
-            Credit(
-                mdp.pair,
-                reward + bonus[mdp.state] if returns.entropy else reward,
-                fades,
-                returns.gamma,
-                self.decay,
-                own,
-            )
-            for bonus, own in zip(self.bonuses(policies), centers, strict=True)
-        ]
+        (task, start), fades, final = self.task(mdp, batch), self.fades(), self.final_values(mdp.n_states)
+        credits = []
+        for bonus, own in zip(self.bonuses(policies), centers, strict=True):
+            paid = task.table.reward + bonus[task.state] if returns.entropy else task.table.reward
+            credits.append(Credit(task.pair, paid, fades, returns.gamma, self.decay, own, final))
+        walks = prepare_walks(task, policies.numpy(), start, generator)
         return sum_up(walks, credits, check_count("episodes", episodes), policies.shape[1:], self.weight)
 
     def warn_of_cuts(self, cut: Array) -> None:
         """Say so if the cap on the default horizon left a part of the return out that is not negligible."""
-        if not self.returns.long_run and cut.max(initial=0) * self.returns.gamma**self.horizon > 100 * _NEGLIGIBLE:
+        endless = not self.returns.long_run and not self.returns.time_limit
+        if endless and cut.max(initial=0) * self.returns.gamma**self.horizon > 100 * _NEGLIGIBLE:
             warnings.warn(
                 f"episodes were cut at the default horizon of {self.horizon:,} steps while their rewards still "
                 "counted, so the estimate is biased. Pass a longer `horizon`, or use a smaller gamma.",
@@ -119,7 +136,7 @@ class Trace(NamedTuple):
         if self.returns.entropy:  # the bonus also depends on π directly
             gradient -= self.returns.entropy * tally.visits.sum(-1, keepdims=True) * log_policy(policies).numpy()
         gradient -= (table * gradient).sum(-1, keepdims=True)
-        result: Tensor = _WithGradient.apply(pi, tally.value, gradient)
+        result: Tensor = _WithGradient.apply(pi, tally.value.reshape(self.returns.batch(pi)), gradient)
         return result
 
 
@@ -139,7 +156,7 @@ class _WithGradient(torch.autograd.Function):
     def forward(ctx: Any, pi: Tensor, value: Array, gradient: Array) -> Tensor:
         ctx.save_for_backward(pi)
         ctx.gradient = torch.from_numpy(gradient.reshape(pi.shape)).to(pi.dtype).to(pi.device)
-        return torch.tensor(value.reshape(pi.shape[:-2]), dtype=pi.dtype, device=pi.device)
+        return torch.tensor(value, dtype=pi.dtype, device=pi.device)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
@@ -147,7 +164,7 @@ class _WithGradient(torch.autograd.Function):
         if torch.is_grad_enabled():
             check_not_vmapped()
             gradient = _NoDerivative.apply(ctx.saved_tensors[0], gradient)
-        return outer[..., None, None] * gradient, None, None
+        return outer[(..., *[None] * (gradient.ndim - outer.ndim))] * gradient, None, None
 
 
 class _NoDerivative(torch.autograd.Function):

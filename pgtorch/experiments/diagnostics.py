@@ -36,10 +36,10 @@ def policy_columns(
 ) -> list[Row]:
     """What any run can log of policies [B, S, A], given their exact objectives."""
     columns = {"objective": objectives, "gap": [None if best is None else best - value for value in objectives]}
-    if mdp is not None:
+    if mdp is not None and pis.ndim == 3:  # a timed policy has no value without its time limit
         weights = settings.weights if settings.gamma < 1 or settings.weights != "stationary" else "initial"
         for name, metric in (("value", AverageValue(settings.gamma, weights)), ("reward", AverageReward())):
-            known = name == settings.metric and not settings.entropy
+            known = name == settings.metric and not settings.entropy and not settings.time_limit
             columns[f"average_{name}"] = objectives if known else _or_none(metric, mdp, pis)
     columns["entropy"] = [float(each.mean()) + 0.0 for each in entropies(pis).numpy()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pgtorch._runtime.memory import memory_limit
 from pgtorch.agents.loop import Learner, adam_defaults, check_parts
 from pgtorch.agents.natural import NaturalGradient
 from pgtorch.agents.sampled import Reinforce
@@ -21,6 +22,7 @@ from pgtorch.errors import InputError
 from pgtorch.estimators.protocol import exact
 from pgtorch.experiments import plugins
 from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.objectives.finite_horizon import FiniteHorizon
 from pgtorch.objectives.protocol import Objective, Returns, returns_of
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy, is_table, trainable
 from pgtorch.records.settings import Settings
@@ -46,6 +48,29 @@ def _table(settings: Settings, world: World, generator: torch.Generator) -> nn.M
     policy = SoftmaxPolicy(*world.shape, world.allowed)
     _scatter(settings, policy.logits, torch.ones(1), generator)
     return policy
+
+
+def _timed(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
+    if settings.time_limit is None:
+        raise InputError("it has a table for each step, so it needs a time_limit")
+    if (size := settings.time_limit * world.shape[0] * world.shape[1]) > memory_limit() // 200:
+        raise InputError(f"its {size:,} logits are too many to train here. Use a shorter time_limit, or a table")
+    policy = SoftmaxPolicy.from_logits(np.zeros((settings.time_limit, *world.shape)), world.allowed)
+    _scatter(settings, policy.logits, torch.ones(1), generator)
+    return policy
+
+
+def _value(settings: Settings) -> Objective:
+    if settings.time_limit is None:
+        return AverageValue(settings.gamma, settings.weights, settings.entropy)
+    timed = settings.policy == "timed"
+    return FiniteHorizon(settings.time_limit, settings.gamma, settings.weights, settings.entropy, timed=timed)
+
+
+def _reward(settings: Settings) -> Objective:
+    if settings.time_limit is not None:
+        raise InputError("the long run has no time_limit. Use the metric value, with gamma = 1 for a total")
+    return AverageReward(settings.entropy)
 
 
 def _linear(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
@@ -87,11 +112,8 @@ def _natural_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> d
 
 
 PARTS: dict[str, dict[str, Part]] = {
-    "metric": {
-        "value": Part(lambda settings: AverageValue(settings.gamma, settings.weights, settings.entropy)),
-        "reward": Part(lambda settings: AverageReward(settings.entropy)),
-    },
-    "policy": {"table": Part(_table), "linear": Part(_linear), "mlp": Part(_mlp)},
+    "metric": {"value": Part(_value), "reward": Part(_reward)},
+    "policy": {"table": Part(_table), "timed": Part(_timed), "linear": Part(_linear), "mlp": Part(_mlp)},
     "gradient": {"exact": Part(lambda settings, world: exact), "reinforce": Part(_reinforce)},
     "optimizer": {
         "adam": Part(
@@ -106,7 +128,9 @@ PARTS: dict[str, dict[str, Part]] = {
 
 def _own_metric(settings: Settings, **kwargs: Any) -> Any:
     own = plugins.load(settings.metric)
-    offered = plugins.accepted(own, gamma=settings.gamma, weights=settings.weights, entropy=settings.entropy)
+    offered = plugins.accepted(
+        own, **{name: getattr(settings, name) for name in ("gamma", "weights", "entropy", "time_limit")}
+    )
     return plugins.instance(own, offered | kwargs, 2)
 
 

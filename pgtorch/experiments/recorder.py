@@ -18,7 +18,8 @@ from pgtorch.experiments.parts import PARTS, build
 from pgtorch.experiments.running import CHECKPOINT_SECONDS
 from pgtorch.experiments.writer import RunWriter, is_pictured
 from pgtorch.mdp import TabularMDP
-from pgtorch.objectives.protocol import Objective, check_objective, knows, optimum
+from pgtorch.objectives.optimum import optimum
+from pgtorch.objectives.protocol import Objective, check_objective, is_timed, knows
 from pgtorch.records import folder as files
 from pgtorch.records.settings import EXTERNAL, Settings
 
@@ -28,7 +29,11 @@ def _settings_of(metric: Objective) -> Settings:
     outside = Settings(env=files.WORLD, policy=EXTERNAL, gradient=EXTERNAL, optimizer=EXTERNAL, updates=0)
     fields: tuple[Any, ...] = dataclasses.fields(metric) if dataclasses.is_dataclass(metric) else ()
     arguments = {field.name: _plain(getattr(metric, field.name)) for field in fields}
-    usable = {name: value for name, value in arguments.items() if name in vars(outside) and not isinstance(value, list)}
+    usable = {
+        name: value
+        for name, value in arguments.items()
+        if name in vars(outside) and value is not None and not isinstance(value, list)
+    }
     for name in PARTS["metric"]:
         try:
             if repr(build(settings := outside.changed(usable | {"metric": name}), "metric")) == repr(metric):
@@ -78,7 +83,7 @@ class Recorder:
         if self._writer is None:
             raise InputError("a Recorder logs only inside its `with` block.")
         pi, env_steps = (
-            one_policy(self._mdp, pi),
+            one_policy(self._mdp, pi, is_timed(self._metric)),
             check_count("env_steps, the steps so far,", env_steps, self._env_steps),
         )
         objective = float(self._metric(self._mdp, pi))

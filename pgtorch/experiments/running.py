@@ -1,5 +1,6 @@
 """Carrying out runs: the training loop for a group of seeds, with what it yields logged and saved."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +20,8 @@ from pgtorch.experiments.diagnostics import Row, Truth, rows_of, truth_of
 from pgtorch.experiments.parts import build, build_learner, resolve, seeded
 from pgtorch.experiments.resuming import restore, state_of
 from pgtorch.experiments.writer import RunWriter, is_pictured
-from pgtorch.objectives.protocol import knows, optimum
+from pgtorch.objectives.optimum import optimum
+from pgtorch.objectives.protocol import knows
 from pgtorch.records import checkpoint, folder
 from pgtorch.records.settings import PART_SETTINGS, Settings
 
@@ -43,7 +45,7 @@ def dry_run(settings: Settings, world: World, seeds: int) -> Settings:
             ((record,),) = learn(world.mdp, [learner], 0, 1)
         except IgnoredEstimator as warning:
             raise InputError(f"with the gradient {settings.gradient}: {warning}") from None
-    if record.pi.shape != world.shape:
+    if record.pi.shape[-2:] != world.shape or (record.objective.numel() > 1 and record.pi.ndim > 2):
         raise InputError(f"the policy must give pi of shape {list(world.shape)}, not {list(record.pi.shape)}.")
     checkpoint.encode(state := state_of(learner, settings))
     built_in = not any(":" in getattr(settings, name) for name in PART_SETTINGS)
@@ -65,7 +67,9 @@ def train(
 
     Once `stop()` is true, it saves each run and ends.
     """
-    size = max(1, min(_GROUP_SIZE, _GROUP_PAIRS // (world.shape[0] * world.shape[1])))
+    shared = next(iter(runs.values()))
+    tables = (shared.time_limit or 1) if shared.policy == "timed" else 1
+    size = max(1, min(_GROUP_SIZE, _GROUP_PAIRS // (tables * math.prod(world.shape))))
     items, done = list(runs.items()), 0
     try:
         for index in range(0, len(items), size):

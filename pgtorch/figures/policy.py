@@ -72,8 +72,8 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
     """
     gamma, grid, pi = check_number("gamma", gamma, 0, 1), mdp.grid if mdp else None, as_tensor(pi).detach().cpu()
     tables = {"Policy π(a|s)": pi}
-    if pi.ndim == 3:  # a policy changes most as time runs out
-        steps = sorted({0, len(pi) - 1 - len(pi) // 8, len(pi) - 1})
+    if pi.ndim == 3:  # at first most states cannot have been reached, and a policy changes most at the end
+        steps = sorted({len(pi) // 4, len(pi) - 1 - len(pi) // 8, len(pi) - 1})
         tables = {f"Policy at step {t} of {len(pi)}": pi[t] for t in steps}
     alone = mdp is None or pi.ndim == 3
     panels = _Panels(len(tables) if alone else 3, grid)

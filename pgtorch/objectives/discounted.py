@@ -18,9 +18,10 @@ from torch import Tensor
 from pgtorch.checks import checked, plain_policies, restore_batch
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.chain import Chain
-from pgtorch.objectives.fused import fused, is_ordinary
+from pgtorch.objectives.fused import fused
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.shortcut import is_ordinary
 from pgtorch.weights import Weights, fixed_weights
 
 

@@ -5,21 +5,19 @@ those, and all higher derivatives.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import scaled_by, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 from pgtorch.arrays import TOLERANCE
-from pgtorch.checks import checked
 from pgtorch.entropy import NEGLIGIBLE
 from pgtorch.mdp import Table, TabularMDP
+from pgtorch.objectives.shortcut import Definition, shortcut
 from pgtorch.solver import LONGEST_TIME
 from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
 from pgtorch.solver.graph import Graph, closed_classes, graph_of
@@ -188,7 +186,7 @@ _NO_ROOTS, _NO_WEIGHTS = np.zeros(0, np.int64), np.zeros((0, 0))
 
 
 def _first_order(
-    mdp: TabularMDP, pi: Array, gamma: float, entropy: float, weights: Array, differentiate: bool
+    mdp: TabularMDP, gamma: float, entropy: float, weights: Array, pi: Array, differentiate: bool
 ) -> tuple[Array, Array]:
     analysis, table, graph = mdp.derived(analyse), mdp.table, mdp.derived(graph_of)
     tree, blocks = analysis.tree, analysis.block_space
@@ -209,53 +207,9 @@ def _first_order(
     return value, gradient
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pi: Tensor, problem: Any) -> Tensor:
-        mdp, gamma, entropy, weights, ctx.general, differentiate = problem
-        given = np.ascontiguousarray(pi.numpy())
-        batch = given.reshape(-1, mdp.n_states, mdp.n_actions)
-        value, gradient = _first_order(mdp, batch, gamma, entropy, weights, differentiate)
-        if math.isnan(value.item() if len(value) == 1 else value.sum()):
-            declined = np.isnan(value)
-            with torch.set_grad_enabled(differentiate):
-                part = torch.from_numpy(batch[declined]).requires_grad_(differentiate)
-                result = ctx.general(part, declined)
-                value[declined] = result.numpy(force=True)
-                if differentiate:
-                    gradient[declined] = torch.autograd.grad(result.sum(), part)[0].numpy()
-        ctx.save_for_backward(pi)
-        ctx.gradient = gradient.reshape(given.shape) if differentiate else None
-        return torch.from_numpy(value.reshape(given.shape[:-2]))
-
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():  # a higher derivative is coming
-            pi = ctx.saved_tensors[0].clone()  # differentiating by pi itself would fire its hooks a second time
-            gradient = torch.autograd.grad(ctx.general(pi, slice(None)).sum(), pi, create_graph=True)[0]
-            return outer[..., None, None] * gradient, None
-        return scaled_by(outer, ctx.gradient), None
-
-
-_apply = unwrapped_apply(_Fused)
-
-
-def is_ordinary(mdp: TabularMDP, pi: Tensor) -> bool:
-    """Whether the kernel may try. Its answer is that of the definition, to rounding."""
-    return pi.is_cpu and not mdp.live and not transformed(pi)
-
-
 def fused(
-    mdp: TabularMDP, pi: Tensor, gamma: float, entropy: float, weights: Array | None,
-    general: Callable[[Tensor, Any], Tensor],
-) -> Tensor:  # fmt: skip
-    """v̄ for `weights` [1 or B, S] and γ < 1, or r̄ of a continuing task for γ = 1. `pi` is on the CPU.
-
-    `general(pi, members)` must give the same for those members of the batch, through `Chain`.
-    """
-    differentiate = pi.requires_grad and torch.is_grad_enabled()
-    problem = mdp, gamma, entropy, _NO_WEIGHTS if weights is None else weights, general, differentiate
-    if pi.dtype == torch.float64:
-        return _apply(pi, problem)
-    exact = checked(mdp, pi).reshape(pi.shape)  # its rounding may be past the kernel's tolerance
-    return fused(mdp, exact / exact.sum(-1, True), gamma, entropy, weights, general).to(pi.dtype)
+    mdp: TabularMDP, pi: Tensor, gamma: float, entropy: float, weights: Array | None, by_definition: Definition
+) -> Tensor:
+    """v̄ for `weights` [1 or B, S] and γ < 1, or r̄ of a continuing task for γ = 1."""
+    weights = _NO_WEIGHTS if weights is None else weights
+    return shortcut(mdp, pi, partial(_first_order, mdp, gamma, entropy, weights), by_definition)

@@ -24,9 +24,10 @@ from pgtorch.checks import checked, plain_policies, restore_batch
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.chain import NOISE, Comparison
 from pgtorch.objectives.discounted import Discounted
-from pgtorch.objectives.fused import fused, is_ordinary
+from pgtorch.objectives.fused import fused
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.shortcut import is_ordinary
 from pgtorch.objectives.undiscounted import UndiscountedChain
 from pgtorch.solver.graph import reaches_several_classes
 from pgtorch.solver.scaled import Scaled

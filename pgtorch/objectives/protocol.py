@@ -28,7 +28,8 @@ Objective: TypeAlias = Callable[[Any, Tensor], Tensor]
 class Returns:
     """An objective as a mean over trajectories from S₀ ~ `weights`, in which each step also pays `entropy` · H.
 
-    That is Σ_t γᵗ R_{t+1} or, in the `long_run`, `scale` times the reward per step, through restarts.
+    That is Σ_t γᵗ R_{t+1} or, in the `long_run`, `scale` times the reward per step, through restarts. With a
+    `time_limit` the sum stops there and adds the discounted `final_values`, and `pi` may be `timed`.
     """
 
     gamma: float = 1.0
@@ -36,11 +37,21 @@ class Returns:
     entropy: float = 0.0
     long_run: bool = False
     scale: float = 1.0
+    time_limit: int | None = None
+    final_values: Any = None
+    timed: bool = False
 
     @property
     def effective_horizon(self) -> float:
         """1 / (1 − γ) for an average value with γ < 1, and otherwise 1."""
         return 1 / (1 - self.gamma) if self.gamma < 1 else self.scale
+
+    def batch(self, pi: Tensor) -> tuple[int, ...]:
+        """The shape of the batch of policies in `pi`."""
+        if self.timed and pi.shape[-3:-2] != (self.time_limit,):
+            shape = f"[..., {self.time_limit}, {pi.shape[-2]}, {pi.shape[-1]}]"
+            raise InputError(f"a timed pi has a table for each step, so its shape is {shape}, not {list(pi.shape)}.")
+        return pi.shape[: -3 if self.timed else -2]
 
     def task(self, mdp: TabularMDP) -> TabularMDP:
         return mdp.continuing() if self.long_run else mdp
@@ -48,10 +59,11 @@ class Returns:
 
 @dataclass(frozen=True)
 class Optimum:
-    """The best `value` of a metric, and a `policy` [S, A] that has it."""
+    """The best `value` of a metric, a `policy` that has it, and the `multipliers` of any limits."""
 
     value: float
     policy: Any
+    multipliers: Tensor | None = None
 
 
 def check_objective(metric: object) -> None:
@@ -105,12 +117,11 @@ def occupancy(mdp: TabularMDP, pi: Tensor, metric: Objective) -> Tensor:
 
 
 @torch.no_grad()
-def optimum(mdp: TabularMDP, metric: Objective) -> Optimum:
-    """The best value of `metric` over all policies, and a policy that has it. That is best from every state.
-
-    With γ = 1 it searches the policies whose total reward is defined from the weighted states, and raises if
-    there is none or if that reward has no upper bound.
-    """
+def unconstrained_optimum(mdp: TabularMDP, metric: Objective) -> Optimum:
     check_mdp(mdp)
     best = _method(metric, "optimum", "Train it instead.")(mdp)
     return best if isinstance(best, Optimum) else Optimum(float(best), None)
+
+
+def is_timed(metric: Objective) -> bool:
+    return hasattr(metric, "returns") and returns_of(metric).timed

@@ -72,10 +72,13 @@ class Settings:
     """The discount of the average value, from 0 to 1."""
     weights: int | Literal["initial", "uniform", "stationary"] = "initial"
     """The states that the average value averages over: one by its index, or a distribution by its name."""
+    time_limit: int | None = None
+    """Count only this many steps of the average value, as a Gymnasium time limit does. By default there is none."""
     entropy: float = 0.0
     """The weight of an entropy bonus. The gap is then measured to the regularised optimum."""
     policy: str = "table"
-    """table (a logit for each state and action), linear (in features), mlp, or your own module:name."""
+    """table (a logit for each state and action), timed (a table for each step of --time-limit), linear (in
+    features), mlp, or your own module:name."""
     policy_kwargs: Pairs = field(default_factory=dict)
     """Arguments of your own policy, which is called with the MDP; for mlp, hidden=32."""
     init_scale: float = 0.0
@@ -113,7 +116,7 @@ class Settings:
         for name, high in (("gamma", 1), ("trace_decay", 1), ("entropy", inf), ("init_scale", inf), ("lr", inf)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_number(name, value, 0, high))
-        for name, low in (("episodes", 1), ("horizon", 1), ("updates", 0), ("seed", 0)):
+        for name, low in (("episodes", 1), ("horizon", 1), ("time_limit", 1), ("updates", 0), ("seed", 0)):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, low, 2**62 if value > 2**62 else inf)
 

@@ -43,6 +43,7 @@ class Credit(NamedTuple):
     discount: float  # in the estimate of the metric itself
     decay: float
     center: float
+    final: Array  # what a cut trajectory is still worth in each state; empty for nothing
 
 
 def alias_tables(first: Array, weights: Array) -> AliasTables:
@@ -137,10 +138,13 @@ def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> N
 
 
 @lean_kernel
-def credit_steps(credit: Credit, outcomes: Array, sums: Array) -> float:
-    """Add a trajectory's returns and visits to `sums` [pairs, 2]. Returns its discounted or total reward."""
+def credit_steps(credit: Credit, outcomes: Array, last: int, sums: Array) -> float:
+    """Add a trajectory's returns and visits to `sums` [pairs, 2]. Returns its discounted or total reward.
+
+    `last` is the state in which it was cut, or −1.
+    """
     pair, reward, target, fades = at(credit.pair, 0), at(credit.reward, 0), at(sums, 0), at(credit.fades, 0)
-    future = total = 0.0
+    future = total = credit.final[last] if last >= 0 and len(credit.final) else 0.0
     for t in range(len(outcomes) - 1, -1, -1):
         o, fade = outcomes[np.uint64(t)], fades[t]
         paid, own = reward[o], at(target, 2 * pair[o])
@@ -159,7 +163,7 @@ def tally_episodes(
         lanes = min(LANES, stop - episode)
         play(walk, episode, lanes, trail, cursor)
         for lane in range(lanes):
-            total += credit_steps(credit, trail[: cursor[2, lane], lane], sums)
+            total += credit_steps(credit, trail[: cursor[2, lane], lane], cursor[1, lane], sums)
             steps, cut = steps + cursor[2, lane], cut + (cursor[1, lane] >= 0)
     return total, steps, cut
 

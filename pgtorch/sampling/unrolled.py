@@ -1,0 +1,30 @@
+"""The MDP whose states are (step, state), in which a timed policy is an ordinary one."""
+
+import numpy as np
+
+from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
+
+_MAX_OUTCOMES = 50_000_000
+
+
+def unrolled(mdp: TabularMDP, steps: int) -> TabularMDP:
+    """State t·S + s is s at step t. The last step leads back to its own states, so stop after it."""
+    known = mdp.snapshot().derived(_known)
+    if steps in known:
+        return known[steps]
+    if mdp.restarts:
+        raise InputError("a timed policy is sampled in episodes, not in the continuing task.")
+    if steps * len(mdp.pair) > _MAX_OUTCOMES:
+        raise InputError(f"to sample a timed policy, steps × outcomes may be at most {_MAX_OUTCOMES:,}.")
+    table, n, t = mdp.table, mdp.n_states, np.arange(steps)[:, None]
+    following = np.minimum(t + 1, steps - 1) * n + mdp.next_state
+    columns = t * n + mdp.state, mdp.pair % mdp.n_actions, table.probability, following, table.reward, mdp.terminated
+    initial, allowed = np.pad(table.initial, (0, (steps - 1) * n)), np.tile(mdp.mask, (steps, 1))
+    known.clear()
+    known[steps] = TabularMDP.from_outcomes(*map(np.ravel, np.broadcast_arrays(*columns)), initial, allowed)  # type: ignore[call-arg]
+    return known[steps]
+
+
+def _known(mdp: TabularMDP) -> dict[int, TabularMDP]:
+    return {}
