@@ -106,3 +106,20 @@ def textbook_reinforce(mdp, logits, gamma, episodes, horizon):
         return total / episodes, torch.autograd.grad(objective / episodes, theta)[0]
 
     return call
+
+
+def jax_horizon(mdp, logits, gamma, steps):
+    """Backward induction under jit(grad), with gathered next states, on a deterministic world with no end."""
+    following, rewards = (jnp.asarray(part.reshape(logits.shape)) for part in (mdp.next_state, mdp.table.reward))
+    initial = jnp.asarray(mdp.table.initial)
+
+    def value(theta):
+        pi = jax.nn.softmax(theta)
+
+        def back(values, _):
+            return (pi * (rewards + gamma * values[following])).sum(-1), None
+
+        return initial @ jax.lax.scan(back, jnp.zeros(len(pi)), length=steps)[0]
+
+    compiled, theta = jax.jit(jax.value_and_grad(value)), jnp.asarray(logits.numpy())
+    return lambda: jax.block_until_ready(compiled(theta))

@@ -35,7 +35,7 @@ def value(mdp, pi):
 
 def public_call(mdp, logits, metric=value):
     """Softmax, the metric, and backward."""
-    policy = pg.SoftmaxPolicy.from_logits(logits)
+    policy = pg.SoftmaxPolicy.from_logits(logits, mdp.allowed)
 
     def call():
         policy.logits.grad = None
@@ -82,8 +82,7 @@ def exact_gradients(cases):
             peer(mdp, logits, GAMMA),
             public_call(mdp, logits, pg.average_reward),
         )
-        for a, b in zip(arrays(ours()), arrays(theirs()), strict=True):
-            np.testing.assert_allclose(a, b, rtol=0, atol=1e-10 * np.abs(b).max())
+        agree(ours(), theirs())
         reward()
         own, other, long_run = seconds(ours, theirs, reward)
         episodic = "-"
@@ -117,6 +116,26 @@ def sampled_gradients(peers):
             *np.divide(rates, 1e6)
         )
     )
+
+
+def agree(ours, theirs):
+    for a, b in zip(arrays(ours), arrays(theirs), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-10 * np.abs(b).max())
+
+
+def horizons_and_action_sets(peers):
+    mdp = grid(32)
+    logits = draw(mdp)
+    ours, theirs = public_call(mdp, logits, pg.FiniteHorizon(200, GAMMA)), peers.jax_horizon(mdp, logits, GAMMA, 200)
+    agree(ours(), theirs())
+    own, other = seconds(ours, theirs)
+    print(f"\n200 steps on 32×32: {spelt(own)}, JAX {spelt(other)}, so {other / own:.2f}×")
+    allowed = torch.rand(logits.shape) > 0.125
+    allowed[:, 4] = True
+    for name, metric in (("v̄", value), ("r̄", pg.average_reward)):
+        calls = [public_call(world, logits, metric) for world in (mdp.replace(allowed=allowed), mdp)]
+        agree(calls[0](), public_call(mdp, logits.masked_fill(~allowed, -torch.inf), metric)())
+        print(f"A tenth of the actions masked on 32×32, {name}: {np.divide(*seconds(*calls)):.2f}× the time")
 
 
 def first_gradients():
@@ -199,6 +218,7 @@ def main():
     )
     print(f"\nPeak memory for both metrics at {sides[-1]}×{sides[-1]}: {memory:.2f} GB")
     sampled_gradients(peers)
+    horizons_and_action_sets(peers)
     first_gradients()
     training_steps()
     if options.plot:

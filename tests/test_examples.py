@@ -60,6 +60,10 @@ def test_the_costs_of_two_biases():
     assert (bias.diff() < 0).all() and (noise.diff() > 0).all() and 0 < bias.hypot(noise).argmin() < 8
 
 
+def test_primal_dual_iterates_average_to_the_constrained_optimum():
+    close(*example("constrained", updates=1900), 0, 0.05)
+
+
 def test_the_log_barriers_optimum():
     """At the optimum r(a) + (0.1 / 3) / π(a) is the same for each arm, and π sums to 1."""
     rewards = np.array([1, 0.9, 0.1])
