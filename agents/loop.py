@@ -1,49 +1,52 @@
 """The training loop. `ascend`, `train` and `sweep` all run `learn`."""
 
-import math
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pgtorch.agents.adam import Adam
+from pgtorch.agents.compiled.driver import Compiled
+from pgtorch.agents.compiled.rules import NONE
+from pgtorch.agents.learner import Learner, check_finite
 from pgtorch.agents.record import Record, Update
-from pgtorch.errors import InputError, RunError, check_count
+from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.protocol import Estimator, estimate, exact
 from pgtorch.objectives.protocol import Objective, check_objective, knows, returns_of
 from pgtorch.policies import MLPPolicy, SoftmaxPolicy, joined, trainable
 from pgtorch.sampling.trajectories import Generators
 
 
-@dataclass
-class Learner:
-    """The parts of one run. With them it is the same run alone or among other seeds."""
+def learn(
+    mdp: Any, learners: Sequence[Learner], first: int, stop: int, wanted: Callable[[int], int] = int
+) -> Iterator[list[Record]]:
+    """Make the updates from `first` to `stop`, and yield the learners' records after some of them.
 
-    policy: nn.Module
-    metric: Objective
-    estimator: Estimator
-    update: Update
-    generator: Generators
-    env_steps: int = 0  # sampled so far
-
-
-def learn(mdp: Any, learners: Sequence[Learner], first: int, stop: int) -> Iterator[list[Record]]:
-    """Make the updates from `first` to `stop`, and yield the learners' records after each."""
-    for number in range(first, stop):
-        records = []
+    wanted(n) is the next update from n on whose records must be yielded. The last always are.
+    """
+    compiled, number = Compiled(mdp, learners), first
+    while number < stop:
         for learner in learners:
-            records.append(record := measure(mdp, learner, number))
-            step(learner, record)
+            for parameter in _held(learner.update):
+                parameter.grad = None
+        if compiled.is_ready():  # the same as below, in a kernel, and if it can for many updates at once
+            records, stepped = compiled.run(number, min(wanted(number), stop - 1)), compiled.rule != NONE
+        else:
+            records, stepped = [measure(mdp, learner, number) for learner in learners], False
+        for learner, record in zip(learners, records, strict=True):
+            if not stepped:
+                step(learner, record)
             learner.env_steps += record.env_steps
+        number = records[0].update + 1
         yield records
 
 
 def measure(mdp: Any, learner: Learner, number: int) -> Record:
     """Estimate the metric, and leave its gradient in the parameters' `.grad`."""
     parameters = trainable(learner.policy)
-    for parameter in (*parameters, *_held(learner.update)):
+    for parameter in parameters:
         parameter.grad = None
     with torch.enable_grad():
         pi = learner.policy()
@@ -72,13 +75,6 @@ def step(learner: Learner, record: Record) -> None:
             warnings.warn("the update changed nothing. It must work in place: its result is ignored.", stacklevel=1)
 
 
-def check_finite(tensor: Tensor, name: str, number: int) -> None:
-    if not isinstance(tensor, Tensor):
-        raise InputError(f"the {name} must give a tensor, not {type(tensor).__name__}.")
-    if not math.isfinite(tensor.detach().sum().item()):
-        raise RunError(f"training diverged: the {name} at update {number} is not finite. Lower the learning rate.")
-
-
 def _held(update: Update | None) -> list[Tensor]:
     """The parameters of an optimiser, which may be more than the policy's."""
     groups = update.param_groups if isinstance(update, torch.optim.Optimizer) else []
@@ -94,18 +90,20 @@ def ascend(
     estimator: Estimator = exact,
     update: Update | None = None,
     generator: Generators = None,
+    every: int = 1,
 ) -> Iterator[Record]:
     """Maximise `metric` by changing `policy`, and yield a record after each update. Nothing runs until you iterate.
 
     `metric` is any differentiable function of (mdp, pi). `estimator` defaults to the exact gradient, and `update`
-    to Adam. `mdp` is only handed on, so it may be None for an estimator that needs no model.
+    to Adam. `mdp` is only handed on, so it may be None for an estimator that needs no model. With `every`, it yields
+    only the records whose `update` is a multiple of that, and the last: the run is the same, and can be far faster.
     """
     check_parts(policy, metric, estimator, update)
     if update is None:
-        options = adam_defaults(type(policy), metric, estimator is exact)
-        update = torch.optim.Adam(trainable(policy), maximize=True, **options)
-    learner = Learner(policy, metric, estimator, update, generator)
-    return (record for (record,) in learn(mdp, [learner], 0, check_count("updates", updates, 0)))
+        update = Adam(trainable(policy), **adam_defaults(type(policy), metric, estimator is exact))
+    updates, every = check_count("updates", updates, 0), check_count("every", every)
+    records = learn(mdp, [Learner(policy, metric, estimator, update, generator)], 0, updates, lambda n: n + -n % every)
+    return (record for (record,) in records if record.update % every == 0 or record.update == updates - 1)
 
 
 def check_parts(policy: nn.Module, metric: Objective, estimator: Estimator, update: Update | None = None) -> None:

@@ -13,7 +13,7 @@ from pgtorch.objectives.protocol import Returns, is_timed, returns_of
 from pgtorch.policies import SoftmaxPolicy, is_table, joined, trainable
 from pgtorch.scale import unit_of
 
-_LARGEST_GROWTH = 1e15
+LARGEST_GROWTH = 1e15
 
 
 class IgnoredEstimator(UserWarning):
@@ -47,14 +47,14 @@ class NaturalGradient:
         self.max_change = change if max_change is None else check_number("max_change", max_change, 0)
         self.max_range = span if max_range is None else check_number("max_range", max_range, 0)
         self.damping, self.iterations = (check_number("damping", damping, 0), check_count("iterations", iterations))
-        self._grown = 1.0
+        self.grown = 1.0
 
     def __call__(self, policy: nn.Module, record: Record) -> None:
         returns = returns_of(record.metric) if hasattr(record.metric, "returns") else Returns()
-        rate = self.lr * self._grown
+        rate = self.lr * self.grown
         if self.growth > 1 and returns.entropy:
             rate = min(rate, 1 / (returns.effective_horizon * returns.entropy))
-        self._grown = min(self._grown * self.growth, _LARGEST_GROWTH)
+        self.grown = min(self.grown * self.growth, LARGEST_GROWTH)
         if is_table(policy):
             self._step_table(policy, record, rate * returns.effective_horizon, returns.entropy)
         else:
@@ -104,10 +104,10 @@ class NaturalGradient:
             parameter.data += part.view_as(parameter)
 
     def state_dict(self) -> dict[str, float]:
-        return {"grown": self._grown}
+        return {"grown": self.grown}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        self._grown = state["grown"]
+        self.grown = state["grown"]
 
 
 def _flat(parts: tuple[Tensor, ...]) -> Tensor:

@@ -16,7 +16,7 @@ from pgtorch.objectives.protocol import Objective
 from pgtorch.sampling.sums import Tally
 from pgtorch.sampling.trajectories import Generators
 
-_MEMORY = 0.9  # the share of the running sums that survives an update
+MEMORY = 0.9  # the share of the running sums that survives an update
 
 
 def estimate_from(tally: Tally, pi: Tensor, objective: Tensor) -> Estimate:
@@ -54,14 +54,12 @@ class Reinforce:
         self.baseline, self.discount_steps = baseline, discount_steps
         self.tally: Tally | None = None
         # [..., S + 1, 2]: a running sum and its weight, for each state's returns and last for r̄.
-        self._running: Array | None = None
+        self.running: Array | None = None
 
     def __call__(self, mdp: Any, pi: Tensor, metric: Objective, *, generator: Generators = None) -> Tensor:
         pi, trace = as_tensor(pi), Trace.of(metric, self.horizon, self.trace_decay, self.discount_steps)
         shape = (*trace.returns.batch(pi), trace.tables * pi.shape[-2] + 1, 2)
-        running = np.zeros(shape) if self._running is None else self._running
-        if running.shape != shape:
-            raise InputError("this estimator has learned a baseline for a policy of another shape. Make a new one.")
+        running = self.running_for(shape)
         means = running[..., 0] / np.maximum(running[..., 1], 1e-200)
         self.tally = tally = self._sample(mdp, pi, trace, means[..., -1], generator)
         self._pi = pi.detach()
@@ -70,8 +68,14 @@ class Reinforce:
         rate = tally.value / trace.returns.scale if trace.returns.long_run else np.zeros_like(tally.value)
         sums = np.column_stack([tally.returns.sum(-1), rate])
         weights = np.column_stack([tally.visits.sum(-1), np.ones_like(rate)])
-        self._running = _MEMORY * running + np.stack([sums, weights], -1).reshape(shape)
+        self.running = MEMORY * running + np.stack([sums, weights], -1).reshape(shape)
         return trace.surrogate(pi, tally, means[..., :-1].reshape(pi.shape[:-1]) if self.baseline else None)
+
+    def running_for(self, shape: tuple[int, ...]) -> Array:
+        self.running = np.zeros(shape) if self.running is None else self.running
+        if self.running.shape != shape:
+            raise InputError("this estimator has learned a baseline for a policy of another shape. Make a new one.")
+        return self.running
 
     def as_estimate(self, objective: Tensor) -> Estimate:
         return Estimate(objective) if self.tally is None else estimate_from(self.tally, self._pi, objective)
@@ -80,7 +84,7 @@ class Reinforce:
         return trace.sample(mdp, pi, self.episodes, center, generator)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {} if self._running is None else {"running": torch.tensor(self._running)}
+        return {} if self.running is None else {"running": torch.tensor(self.running)}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._running = state["running"].numpy().copy() if state else None
+        self.running = state["running"].numpy().copy() if state else None

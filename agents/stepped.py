@@ -56,7 +56,7 @@ class EnvReinforce(Reinforce):
             raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
         sums, totals, bonuses = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3)), trace.bonuses(policies)
         final = trace.final_values(self.n_states)
-        for member, seed in enumerate(draw_seeds(generator, len(policies))):
+        for member, seed in enumerate(draw_seeds(generator, len(policies))[:, 0].tolist()):
             for pairs, rewards, last in self._play(policies[member].numpy(), trace, seed):
                 paid = rewards + bonuses[member, pairs // self.n_actions]
                 credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, center.flat[member], final)

@@ -4,6 +4,7 @@
 one also rounds each row the same way whatever batch it is in.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,38 +13,54 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import batched, transformed, unwrapped_apply
-from pgtorch._runtime.compiled import Array, lean_kernel
-from pgtorch._runtime.intrinsics import at
+from pgtorch._runtime.compiled import Array, inner_kernel, lean_kernel
+from pgtorch._runtime.intrinsics import as_exponent, at
 from pgtorch._runtime.threads import spread
 
-_ALL = np.ones((0, 0), np.uint8)
 _THREADS_FROM = 50_000  # entries
+#: Stands for a mask that allows every action.
+ALL = np.ones((0, 0), np.uint8)
+_ROUNDER = 1.5 * 2.0**52  # adding it leaves a whole number in the lowest bits
+_TAYLOR = tuple(1 / math.factorial(n) for n in range(13, -1, -1))
+
+
+@inner_kernel
+def _exp(x: float) -> float:
+    """eˣ for x ≤ 0, to the last bit or so, as 2ᵏ eʳ. Numba vectorises this, but not the library's."""
+    x = -800.0 if x < -800.0 else x
+    k = (x * 1.4426950408889634 + _ROUNDER) - _ROUNDER
+    r = (x - k * 0.6931471803691238) - k * 1.9082149292705877e-10  # log 2, in two parts
+    series = 0.0
+    for coefficient in _TAYLOR:
+        series = series * r + coefficient
+    return series * as_exponent(k + (_ROUNDER + 1023 + 500)) * 2.0**-500  # in two steps, to reach the denormals
 
 
 @lean_kernel
-def _shift(logits: Array, allowed: Array, result: Array) -> None:
-    """Each row less its largest allowed entry. An empty `allowed` allows all; the others become 0."""
-    n = logits.shape[-1]
-    for start in range(0, logits.size, n):
-        row, flags, top = at(logits, start), at(allowed, start), -np.inf
+def softmax_rows(logits: Array, allowed: Array, result: Array) -> None:
+    """Fill `result` [rows, A]. `allowed` has the same shape, or is `ALL`."""
+    rows, n = logits.shape
+    given, flags, pi = at(logits, 0), at(allowed, 0), at(result, 0)
+    if allowed.size:
+        for entry in range(rows * n):
+            pi[entry] = given[entry] if flags[entry] else -np.inf
+        given = pi
+    for row in range(rows):
+        own, shifted = at(given, row * n), at(pi, row * n)
+        top = own[0]
+        for a in range(1, n):
+            top = own[a] if own[a] > top else top
         for a in range(n):
-            top = max(top, row[a] if not allowed.size or flags[a] else -np.inf)
+            shifted[a] = own[a] - top
+    for entry in range(rows * n):
+        pi[entry] = _exp(pi[entry])
+    for row in range(rows):
+        weights, total = at(pi, row * n), 0.0
         for a in range(n):
-            at(result, start)[a] = row[a] - top if not allowed.size or flags[a] else 0.0
-
-
-@lean_kernel
-def _normalise(weights: Array, allowed: Array) -> None:
-    n = weights.shape[-1]
-    for entry in range(allowed.size):
-        at(weights, 0)[entry] *= at(allowed, 0)[entry]
-    for start in range(0, weights.size, n):
-        row, total = at(weights, start), 0.0
-        for a in range(n):
-            total += row[a]
+            total += weights[a]
         scale = 1 / total
         for a in range(n):
-            row[a] *= scale
+            weights[a] *= scale
 
 
 @lean_kernel
@@ -57,29 +74,21 @@ def _pull_back(pi: Array, outer: Array, result: Array) -> None:
             at(result, start)[a] = row[a] * (incoming[a] - mean)
 
 
-def _exponentiate(logits: Array, *rest: Array) -> None:
-    *mask, result = rest
-    allowed = mask[0].view(np.uint8) if mask else _ALL
-    _shift(logits, allowed, result)
-    _normalise(np.exp(result, result), allowed)
-
-
-def _by_rows(step: Callable[..., None], *tensors: Tensor) -> Tensor:
-    """The result of step(*rows, result), which takes about 5 ns for each entry."""
-    result = np.empty(tensors[0].shape)
-    arrays = [np.ascontiguousarray(tensor.numpy()) for tensor in tensors]
+def _by_rows(step: Callable[..., None], first: Array, second: Array) -> Tensor:
+    """The result of step(first, second, result) on rows, which takes about 4 ns for each entry."""
+    result, n = np.empty(first.shape), first.shape[-1]
+    rows = [np.ascontiguousarray(array).reshape(-1, n) for array in (first, second, result)]
     if result.size < _THREADS_FROM:
-        step(*arrays, result)
+        step(*rows)
     else:
-        rows = [array.reshape(-1, result.shape[-1]) for array in (*arrays, result)]
-        spread(lambda first, stop: step(*(part[first:stop] for part in rows)), len(rows[0]), 5 * result.shape[-1])
+        spread(lambda start, stop: step(*(part[start:stop] for part in rows)), len(rows[0]), 4 * n)
     return torch.from_numpy(result)
 
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, *allowed: Tensor) -> Tensor:
-        pi = _by_rows(_exponentiate, logits, *allowed)
+    def forward(ctx: Any, logits: Tensor, allowed: Array) -> Tensor:
+        pi = _by_rows(softmax_rows, logits.numpy(), allowed)
         ctx.save_for_backward(pi)
         return pi
 
@@ -88,7 +97,7 @@ class _Softmax(torch.autograd.Function):
         (pi,) = ctx.saved_tensors
         if torch.is_grad_enabled() or batched(outer):
             return pi * (outer - (pi * outer).sum(-1, True)), None
-        return _by_rows(_pull_back, pi, outer), None
+        return _by_rows(_pull_back, pi.numpy(), outer.numpy()), None
 
 
 _apply = unwrapped_apply(_Softmax)
@@ -98,6 +107,6 @@ def softmax(logits: Tensor, allowed: Tensor | None = None) -> Tensor:
     """exp(logits), normalised over the `allowed` entries of the last axis, and 0 elsewhere."""
     if logits.dtype != torch.float64 or not logits.is_cpu or transformed(logits):
         return torch.softmax(logits if allowed is None else torch.where(allowed, logits, -torch.inf), -1)
-    if allowed is None:
-        return _apply(logits)
-    return _apply(logits, allowed if allowed.shape == logits.shape else allowed.expand(logits.shape))
+    return _apply(
+        logits, ALL if allowed is None else np.tile(allowed.numpy().view(np.uint8), (*logits.shape[:-2], 1, 1))
+    )

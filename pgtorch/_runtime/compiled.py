@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.extending import overload
 
 from pgtorch._runtime.cache import KernelCache
 
@@ -28,3 +29,17 @@ kernel = _compiler()
 lean_kernel = _compiler(_nrt=False, fastmath={"contract"})
 #: A step of a lean kernel, which only other kernels call.
 inner_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract"})
+
+
+def by_type(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
+    """Inside a kernel, a call of the one of `kernels` that belongs to its first argument, a named tuple."""
+
+    def method(*arguments: Any) -> Any:
+        raise TypeError("this exists only inside kernels")
+
+    def choose(*types: Any) -> Any:
+        chosen = kernels[types[0].instance_class]
+        return lambda *arguments: chosen(*arguments)
+
+    overload(method, strict=False, jit_options={"_nrt": False, "forceinline": True})(choose)
+    return method

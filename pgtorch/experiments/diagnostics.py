@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.agents.loop import Learner
+from pgtorch.agents.learner import Learner
 from pgtorch.agents.record import Record
 from pgtorch.entropy import entropies
 from pgtorch.errors import InputError

@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from pgtorch._runtime.memory import memory_limit
-from pgtorch.agents.loop import Learner, adam_defaults, check_parts
+from pgtorch.agents.adam import Adam
+from pgtorch.agents.learner import Learner
+from pgtorch.agents.loop import adam_defaults, check_parts
 from pgtorch.agents.natural import NaturalGradient
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.agents.stepped import EnvReinforce
@@ -98,6 +100,10 @@ def _reinforce(settings: Settings, world: World, **kwargs: Any) -> Reinforce:
     )
 
 
+def _adam(settings: Settings, policy: nn.Module, **kwargs: Any) -> Any:
+    return (Adam if set(kwargs) <= {"lr", "betas", "eps"} else torch.optim.Adam)(trainable(policy), **kwargs)
+
+
 def _sgd_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[str, Any]:
     return {"lr": {SoftmaxPolicy: 1.0, LinearSoftmaxPolicy: 0.5}.get(type(policy), 0.1)}
 
@@ -116,10 +122,7 @@ PARTS: dict[str, dict[str, Part]] = {
     "policy": {"table": Part(_table), "timed": Part(_timed), "linear": Part(_linear), "mlp": Part(_mlp)},
     "gradient": {"exact": Part(lambda settings, world: exact), "reinforce": Part(_reinforce)},
     "optimizer": {
-        "adam": Part(
-            lambda settings, policy, **kwargs: torch.optim.Adam(trainable(policy), **kwargs),
-            lambda policy, metric, is_exact: adam_defaults(type(policy), metric, is_exact),
-        ),
+        "adam": Part(_adam, lambda policy, metric, is_exact: adam_defaults(type(policy), metric, is_exact)),
         "sgd": Part(lambda settings, policy, **kwargs: torch.optim.SGD(trainable(policy), **kwargs), _sgd_defaults),
         "natural": Part(lambda settings, policy, **kwargs: NaturalGradient(**kwargs), _natural_defaults),
     },

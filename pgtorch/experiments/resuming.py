@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pgtorch.agents.loop import Learner
+from pgtorch.agents.learner import Learner
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
 from pgtorch.experiments.writer import fingerprint

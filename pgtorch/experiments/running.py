@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 
 from pgtorch._runtime.threads import serial_torch
-from pgtorch.agents.loop import Learner, check_finite, learn, measure
+from pgtorch.agents.learner import Learner, check_finite
+from pgtorch.agents.loop import learn, measure
 from pgtorch.agents.natural import IgnoredEstimator
 from pgtorch.agents.record import Record
 from pgtorch.envs.readers.sources import World
@@ -112,7 +113,7 @@ class _Group:
             self._save()
         try:
             truths, saved = self._truths(), time.monotonic()
-            for records in learn(self.mdp, self.learners, self.updates, self.settings.updates):
+            for records in learn(self.mdp, self.learners, self.updates, self.settings.updates, self._wanted):
                 number = records[0].update
                 self.updates = number + 1
                 if folder.is_logged(number):
@@ -137,6 +138,11 @@ class _Group:
         for writer, record in zip(self.writers, records, strict=True):
             writer.finish(record.pi, self.best)
         yield self.updates
+
+    def _wanted(self, number: int) -> int:
+        """The next logged update or, for its truth, the one before."""
+        logged = folder.next_logged(number - 1) if number else 0
+        return logged if self.settings.gradient == "exact" else max(logged - 1, number)
 
     def _truths(self) -> list[Truth | None]:
         """What the next update's estimates will be judged against, if they are sampled and will be logged."""

@@ -18,7 +18,7 @@ from torch import Tensor
 from pgtorch.checks import checked, plain_policies, restore_batch
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.chain import Chain
-from pgtorch.objectives.fused import fused
+from pgtorch.objectives.fused import fused, problem_of
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Optimum, Returns
 from pgtorch.objectives.shortcut import is_ordinary
@@ -43,7 +43,7 @@ class Discounted:
             return restore_batch(pi, (own * values).sum(-1))
 
         if is_ordinary(mdp, pi) and not isinstance(weights, Tensor):
-            return fused(mdp, pi, self.gamma, self.entropy, weights, by_definition)
+            return fused(mdp, pi, problem_of(mdp, self.gamma, self.entropy), weights, by_definition)
         return by_definition(pi)
 
     def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:

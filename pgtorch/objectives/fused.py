@@ -1,7 +1,9 @@
-"""A metric and its first derivative in one compiled call: the short way for the ordinary case.
+"""The policy gradient theorem in compiled steps: the short way for the ordinary case.
 
-It declines a policy that is invalid or, in the long run, has zeros or leaves float64's range. `Chain` takes
-those, and all higher derivatives.
+    ∂J/∂π(a|s) = visits(s) · (q(s, a) − Σ_b π(b|s) q(s, b))
+
+It declines a policy that is invalid or, with γ = 1, has zeros or leaves float64's range. A `Chain` takes those, and all
+higher derivatives.
 """
 
 import math
@@ -16,33 +18,79 @@ from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 from pgtorch.arrays import TOLERANCE
 from pgtorch.entropy import NEGLIGIBLE
-from pgtorch.mdp import Table, TabularMDP
+from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.shortcut import Definition, shortcut
-from pgtorch.solver import LONGEST_TIME
+from pgtorch.solver import LONGEST_TIME, WELL_CONDITIONED
 from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
-from pgtorch.solver.graph import Graph, closed_classes, graph_of
+from pgtorch.solver.graph import closed_classes, graph_of
 from pgtorch.solver.ordering import Tree, analyse
 
-#: Values reach 1 / (1 − γ) times the rewards, so up to here subtracting them loses three digits at most.
-_SUBTRACT_UP_TO = 0.999
 
+class Problem(NamedTuple):
+    """An MDP and a criterion, as the kernels read them. With γ = 1 and `roots`, it is the long run."""
 
-class _Task(NamedTuple):
-    gamma: float  # 1 stands for the long run
+    tree: Tree
+    starts: Array  # of each pair's outcomes
+    pair: Array
+    head: Array
+    probability: Array
+    reward: Array
+    restarts: Array  # the weights of the hub's links to the states; empty where it leads to the ground
+    roots: Array  # one in each closed class; the first is in the class that is reached
+    gamma: float
     entropy: float
-    restarts: bool
-    root: int  # of the one class that the long run reaches
+    blocks: int  # the elimination's scratch space
 
 
-def _long_run_roots(mdp: TabularMDP) -> tuple[Array, int]:
-    """The last node of each closed class to be eliminated, and that of the class reached."""
+class Space(NamedTuple):
+    """Scratch for one policy. Vectors run over the states, the hub and the ground."""
+
+    values: Array  # r_π at first
+    visits: Array
+    factor: Array
+    scratch: Array
+    rows: Array  # of differences, and their own scratch
+
+
+def problem_of(mdp: TabularMDP, gamma: float, entropy: float, long_run: bool = False) -> Problem:
+    analysis, table = mdp.derived(analyse), mdp.table
+    restarts = table.initial[mdp.derived(graph_of).restarts] if mdp.restarts else _NOTHING
+    roots = mdp.derived(_long_run_roots) if long_run else _NO_ROOTS
+    outcomes = table.starts, mdp.pair, mdp.head, table.probability, table.reward
+    return Problem(analysis.tree, *outcomes, restarts, roots, gamma, entropy, analysis.block_space)
+
+
+_NOTHING, _NO_ROOTS = np.zeros(0), np.zeros(0, np.int64)
+
+
+def _long_run_roots(mdp: TabularMDP) -> Array:
+    """The last node of each closed class to be eliminated, with that of the class reached first."""
     (label, (end,)), backwards = mdp.derived(closed_classes), np.argsort(-mdp.derived(analyse).rank)
     labels, firsts = np.unique(label[backwards], return_index=True)
-    return backwards[firsts[labels < len(label)]], int(backwards[firsts[labels == end][0]])
+    return np.asarray(backwards[np.r_[firsts[labels == end], firsts[(labels < len(label)) & (labels != end)]]])
+
+
+def new_space(mdp: TabularMDP, gamma: float) -> Array:
+    analysis = mdp.derived(analyse)
+    rows = analysis.tree.half + analysis.square_space if gamma > WELL_CONDITIONED else 0
+    return np.empty(2 * (mdp.n_states + 2) + 2 * analysis.tree.half + analysis.block_space + rows)
 
 
 @inner_kernel
-def _log_share(row: Pointer, n_actions: int, a: int, scale: float) -> float:
+def divide(problem: Problem, n_states: int, space: Array) -> Space:
+    n = n_states + 2
+    end = 2 * n + 2 * problem.tree.half
+    return Space(
+        space[:n],
+        space[n : 2 * n],
+        space[2 * n : end],
+        space[end : end + problem.blocks],
+        space[end + problem.blocks :],
+    )
+
+
+@inner_kernel
+def log_share(row: Pointer, n_actions: int, a: int, scale: float) -> float:
     """log π(a|s), as `log_policy` takes it."""
     if row[a] * scale <= 0.75:
         return math.log(row[a] * scale) if row[a] * scale > NEGLIGIBLE else 0.0
@@ -52,12 +100,18 @@ def _log_share(row: Pointer, n_actions: int, a: int, scale: float) -> float:
     return math.log1p(-others * scale)
 
 
-@inner_kernel
-def _assemble(tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, factor: Array, rewards: Array) -> bool:
-    """Add the states' links to the factor and find r_π + τH. Returns whether this path can take `pi`."""
-    (n_states, n_actions), pair, slots = pi.shape, at(pairs, 0), at(tree.slots, 0)
-    leaks, starts = at(slots, len(tree.slots) - n_states - 1), at(table.starts, 0)
-    probability, paid, links = at(table.probability, 0), at(table.reward, 0), at(factor, 0)
+@lean_kernel
+def factorise(problem: Problem, pi: Array, space: Space, root: int, less: float) -> bool:
+    """Eliminate, with the class that is reached grounded at `root`, and leave r_π + τH − `less` in `values`.
+
+    Returns whether this path can take `pi`.
+    """
+    (n_states, n_actions), gamma, entropy = pi.shape, problem.gamma, problem.entropy
+    pair, slots, starts = at(problem.pair, 0), at(problem.tree.slots, 0), at(problem.starts, 0)
+    probability, paid, links = at(problem.probability, 0), at(problem.reward, 0), at(space.factor, 0)
+    leaks = at(slots, len(problem.tree.slots) - n_states - 1)
+    for entry in range(len(space.factor) + len(space.scratch)):  # they lie side by side
+        links[entry] = 0
     for s in range(n_states):
         row, total, least = at(pi, s * n_actions), 0.0, 1.0
         for a in range(n_actions):
@@ -66,35 +120,90 @@ def _assemble(tree: Tree, table: Table, pairs: Array, task: _Task, pi: Array, fa
                 least = min(least, row[a])
             elif row[a] != 0:  # the action is not allowed
                 return False
-        if not abs(total - 1) <= TOLERANCE or least < 0 or (least == 0 and task.gamma == 1):
+        if not abs(total - 1) <= TOLERANCE or least < 0 or (least == 0 and gamma == 1):
             return False
         scale, reward = 1 / total, 0.0
         for o in range(starts[s * n_actions], starts[(s + 1) * n_actions]):
             weight = scale * row[pair[o] - s * n_actions] * probability[o]
-            links[slots[o]] += task.gamma * weight
-            reward += weight * paid[o]
-        for a in range(n_actions if task.entropy != 0 else 0):
-            reward -= task.entropy * scale * row[a] * _log_share(row, n_actions, a, scale)
-        links[leaks[s]] += 1 - task.gamma
-        rewards[s] = reward
+            links[slots[o]] += gamma * weight
+            reward += weight * (paid[o] - less)
+        for a in range(n_actions if entropy != 0 else 0):
+            reward -= entropy * scale * row[a] * log_share(row, n_actions, a, scale)
+        links[leaks[s]] += 1 - gamma
+        space.values[s] = reward
+    space.values[n_states] = space.values[n_states + 1] = 0
+    for link in range(len(problem.restarts)):
+        links[slots[len(problem.pair) + link]] += problem.restarts[link]
+    links[leaks[n_states]] += len(problem.restarts) == 0
+    for k in range(len(problem.roots)):
+        links[leaks[problem.roots[k] if k else root]] += 1
+    eliminate(problem.tree, space.factor, space.scratch)
     return True
 
 
 @inner_kernel
-def _action_values(
-    tree: Tree, graph: Graph, table: Table, pairs: Array, gamma: float, values: Array, rows: Array, result: Array
-) -> None:
-    """q, up to a constant in each state. Near γ = 1 it uses `rows` of differences and never subtracts two values."""
-    q, pair, head, x = at(result, 0), at(pairs, 0), at(graph.head, 0), at(values, 0)
-    for entry in range(result.size):
-        q[entry] = 0
-    for o in range(len(pairs)):
-        step = link_difference(tree, rows, o) if gamma > _SUBTRACT_UP_TO else x[head[o]]
-        q[pair[o]] += table.probability[o] * (table.reward[o] + gamma * step)
+def solve(problem: Problem, space: Space, vector: Array, transposed: bool) -> None:
+    forward(problem.tree, space.factor, vector, np.bool_(transposed))
+    backward(problem.tree, space.factor, vector, np.bool_(transposed))
 
 
 @inner_kernel
-def _to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None:
+def find_visits(problem: Problem, space: Space, weights: Array) -> float:
+    """Fill `visits` from `weights`, or in the long run with d_π. Returns the metric, or NaN if time runs too long."""
+    visits, n = space.visits, len(space.visits) - 2
+    for node in range(n + 1 if problem.gamma == 1 else 0):
+        visits[node] = 1
+    if problem.gamma == 1:
+        solve(problem, space, visits, False)
+        for node in range(n + 1):
+            if not visits[node] < LONGEST_TIME:
+                return np.nan
+    long_run = len(problem.roots) > 0
+    for node in range(n + 2):
+        visits[node] = node == problem.roots[0] if long_run else weights[node] if node < n else 0.0
+    solve(problem, space, visits, True)
+    total = metric = 0.0
+    for s in range(n if long_run else 0):
+        total += visits[s]
+    for s in range(n):
+        visits[s] = visits[s] / total if long_run else visits[s]
+        metric += visits[s] * space.values[s]
+    return metric
+
+
+@inner_kernel
+def anchor(problem: Problem, pi: Array, space: Space) -> None:
+    """In the long run, eliminate again from the most frequent state. Only then are rare states' advantages accurate."""
+    root = 0
+    for s in range(len(pi)):
+        root = s if space.visits[s] > space.visits[root] else root
+    factorise(problem, pi, space, root, space.values[root])
+
+
+@lean_kernel
+def find_action_values(problem: Problem, space: Space, result: Array) -> None:
+    """q, up to a constant in each state, from the rewards in `values`. Near γ = 1 it never subtracts two values."""
+    tree, gamma, values, gain = problem.tree, problem.gamma, space.values, 0.0
+    for s in range(len(result) if len(problem.roots) else 0):
+        gain += space.visits[s] * values[s]
+    for s in range(len(result)):
+        values[s] -= gain
+    forward(tree, space.factor, values, np.bool_(False))
+    if gamma > WELL_CONDITIONED:
+        differences(tree, space.factor, values, space.rows, space.rows[tree.half :])
+    else:
+        backward(tree, space.factor, values, np.bool_(False))
+    q, pair, head, x = at(result, 0), at(problem.pair, 0), at(problem.head, 0), at(values, 0)
+    probability, paid = at(problem.probability, 0), at(problem.reward, 0)
+    for entry in range(result.size):
+        q[entry] = 0
+    for o in range(len(problem.pair)):
+        step = link_difference(tree, space.rows, o) if gamma > WELL_CONDITIONED else x[head[o]]
+        q[pair[o]] += probability[o] * (paid[o] + gamma * step)
+
+
+@lean_kernel
+def to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None:
     """Turn q into ∂J/∂π(a|s) = visits(s) · advantage(s, a)."""
     n_states, n_actions = pi.shape
     for s in range(n_states):
@@ -103,7 +212,7 @@ def _to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> Non
             total += row[a]
         scale = 1 / total
         for a in range(n_actions if entropy != 0 else 0):
-            q[a] -= entropy * (_log_share(row, n_actions, a, scale) if row[a] * scale > NEGLIGIBLE else -1.0)
+            q[a] -= entropy * (log_share(row, n_actions, a, scale) if row[a] * scale > NEGLIGIBLE else -1.0)
         # Centring twice keeps the tiny advantage of a nearly certain action, which once would round away.
         for factor in (1.0, visits[s] * scale):
             mean = 0.0
@@ -114,102 +223,34 @@ def _to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> Non
                 q[a] = factor * (q[a] - mean)
 
 
-@inner_kernel
-def _solve(tree: Tree, factor: Array, vector: Array, transposed: bool) -> None:
-    forward(tree, factor, vector, np.bool_(transposed))
-    backward(tree, factor, vector, np.bool_(transposed))
-
-
 @lean_kernel
-def _evaluate(
-    tree: Tree, graph: Graph, table: Table, pairs: Array, roots: Array, settings: tuple[float, float, bool, int],
-    pi: Array, weights: Array, value: Array, gradient: Array, space: Array, blocks: int,
-) -> None:  # fmt: skip
+def _evaluate(problem: Problem, pi: Array, weights: Array, value: Array, gradient: Array, whole: Array) -> None:
     """Fill `value` [B], with NaN where it declines, and `gradient` [B, S, A] unless that is empty."""
-    task, n = _Task(*settings), pi.shape[1]
-    leaks, vectors, panels = len(tree.slots) - n - 1, 2 * (n + 2), 2 * (n + 2) + 2 * tree.half
-    rewards, visits, factor = space[: n + 2], space[n + 2 : vectors], space[vectors:panels]
-    rest, rows = space[panels : panels + blocks], space[panels + blocks :]
+    space, root = divide(problem, pi.shape[1], whole), problem.roots[0] if len(problem.roots) else 0
     for member in range(len(pi)):
         value[member] = np.nan
-        space[: panels + blocks] = 0
-        if not _assemble(tree, table, pairs, task, pi[member], factor, rewards):
-            continue
-        for link in range(len(graph.restarts) if task.restarts else 0):
-            factor[tree.slots[len(table.reward) + link]] += table.initial[graph.restarts[link]]
-        factor[tree.slots[leaks + n]] += 0 if task.restarts else 1
-        for root in roots:
-            factor[tree.slots[leaks + root]] += 1
-        eliminate(tree, factor, rest)
-        if task.gamma < 1:
-            for s in range(n):
-                visits[s] = weights[member % len(weights), s]
-            _solve(tree, factor, visits, True)
-        elif not _long_run_visits(tree, factor, task.root, visits):
-            continue
-        objective = 0.0
-        for s in range(n):
-            objective += visits[s] * rewards[s]
-        value[member] = objective
-        if len(gradient):
-            for s in range(n if task.gamma == 1 else 0):
-                rewards[s] -= objective
-            forward(tree, factor, rewards, np.bool_(False))
-            if task.gamma > _SUBTRACT_UP_TO:
-                differences(tree, factor, rewards, rows, rows[tree.half :])
-            else:
-                backward(tree, factor, rewards, np.bool_(False))
-            _action_values(tree, graph, table, pairs, task.gamma, rewards, rows, gradient[member])
-            _to_gradient(pi[member], visits, task.entropy, gradient[member])
-
-
-@inner_kernel
-def _long_run_visits(tree: Tree, factor: Array, root: int, visits: Array) -> bool:
-    """Fill `visits` with d_π, unless the time to reach a root is too long for float64."""
-    n = len(visits) - 2
-    visits[: n + 1] = 1
-    _solve(tree, factor, visits, False)
-    for node in range(n + 1):
-        if not visits[node] < LONGEST_TIME:
-            return False
-        visits[node] = node == root
-    backward(tree, factor, visits, np.bool_(True))
-    total = 0.0
-    for s in range(n):
-        total += visits[s]
-    for s in range(n):
-        visits[s] /= total
-    return True
-
-
-_NO_ROOTS, _NO_WEIGHTS = np.zeros(0, np.int64), np.zeros((0, 0))
+        if factorise(problem, pi[member], space, root, 0.0):
+            value[member] = find_visits(problem, space, weights[member % len(weights)])
+        if len(gradient) and not math.isnan(value[member]):
+            find_action_values(problem, space, gradient[member])
+            to_gradient(pi[member], space.visits, problem.entropy, gradient[member])
 
 
 def _first_order(
-    mdp: TabularMDP, gamma: float, entropy: float, weights: Array, pi: Array, differentiate: bool
+    mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, differentiate: bool
 ) -> tuple[Array, Array]:
-    analysis, table, graph = mdp.derived(analyse), mdp.table, mdp.derived(graph_of)
-    tree, blocks = analysis.tree, analysis.block_space
-    roots, root = mdp.derived(_long_run_roots) if gamma == 1 else (_NO_ROOTS, 0)
     value, gradient = np.empty(len(pi)), np.empty((len(pi) if differentiate else 0, *pi.shape[1:]))
-    size = 2 * (mdp.n_states + 2) + 2 * tree.half + blocks
-    size += tree.half + analysis.square_space if differentiate and gamma > _SUBTRACT_UP_TO else 0
-    settings = gamma, entropy, mdp.restarts, root
 
     def task(first: int, stop: int) -> None:
         own = weights if len(weights) < 2 else weights[first:stop]
-        results = value[first:stop], gradient[first:stop]
-        _evaluate(tree, graph, table, mdp.pair, roots, settings, pi[first:stop], own, *results, np.empty(size), blocks)
+        _evaluate(problem, pi[first:stop], own, value[first:stop], gradient[first:stop], new_space(mdp, problem.gamma))
 
-    spread(task, len(pi), analysis.work)
+    spread(task, len(pi), mdp.derived(analyse).work)
     if mdp.masked:
         gradient *= mdp.mask
     return value, gradient
 
 
-def fused(
-    mdp: TabularMDP, pi: Tensor, gamma: float, entropy: float, weights: Array | None, by_definition: Definition
-) -> Tensor:
-    """v̄ for `weights` [1 or B, S] and γ < 1, or r̄ of a continuing task for γ = 1."""
-    weights = _NO_WEIGHTS if weights is None else weights
-    return shortcut(mdp, pi, partial(_first_order, mdp, gamma, entropy, weights), by_definition)
+def fused(mdp: TabularMDP, pi: Tensor, problem: Problem, weights: Array, by_definition: Definition) -> Tensor:
+    """The metric for `weights` [1 or B, S], which the long run ignores."""
+    return shortcut(mdp, pi, partial(_first_order, mdp, problem, weights), by_definition)

@@ -24,7 +24,7 @@ from pgtorch.checks import checked, plain_policies, restore_batch
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.chain import NOISE, Comparison
 from pgtorch.objectives.discounted import Discounted
-from pgtorch.objectives.fused import fused
+from pgtorch.objectives.fused import fused, problem_of
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Optimum, Returns
 from pgtorch.objectives.shortcut import is_ordinary
@@ -49,7 +49,8 @@ class LongRun:
             return restore_batch(pi, (chain.distribution() * chain.rewards()).sum(-1))
 
         if is_ordinary(mdp, pi) and not reaches_several_classes(mdp):
-            rate = fused(mdp.continuing(), pi, 1.0, self.entropy, None, by_definition)
+            problem = problem_of(mdp.continuing(), 1.0, self.entropy, long_run=True)
+            rate = fused(mdp, pi, problem, mdp.table.initial[None], by_definition)
         else:
             rate = by_definition(pi)
         return rate if self.scale == 1 else rate * self.scale

@@ -1,5 +1,6 @@
 """Whole trajectories from an MDP's outcome lists."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -40,12 +41,18 @@ class Trajectories:
     mask: Tensor
 
 
-def draw_seeds(generator: Generators, count: int) -> list[int]:
-    """One seed for each member of a batch."""
+def draw_seeds(generator: Generators, count: int, rounds: int = 1) -> Array:
+    """Seeds [count, rounds] for the members of a batch, the same whether rounds are drawn together or one by one."""
     generators = list(generator) if isinstance(generator, Sequence) else [generator] * count
     if len(generators) != count or not all(g is None or isinstance(g, torch.Generator) for g in generators):
         raise InputError(f"generator must be a torch.Generator, or a list of one for each of the {count} policies.")
-    return [int(torch.randint(2**63 - 1, (), generator=g, device=g.device if g else "cpu")) for g in generators]
+    seeds, sharing = np.empty((count, rounds), np.int64), defaultdict(list)
+    for member, own in enumerate(generators):
+        sharing[own].append(member)
+    for own, members in sharing.items():
+        drawn = torch.randint(2**63 - 1, (rounds, len(members)), generator=own, device=own.device if own else "cpu")
+        seeds[members] = drawn.numpy(force=True).T
+    return seeds
 
 
 def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
@@ -57,7 +64,7 @@ def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, generator: 
     table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
     starts = [alias_tables(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
     walks = []
-    for member, seed in enumerate(draw_seeds(generator, len(pi))):
+    for member, seed in enumerate(draw_seeds(generator, len(pi))[:, 0].tolist()):
         outcomes = alias_tables(first, pi[member].ravel()[mdp.pair] * table.probability)
         own = starts[member % len(starts)]
         restart = alias_tables(states, table.initial) if mdp.restarts else own

@@ -49,15 +49,15 @@ class Credit(NamedTuple):
 def alias_tables(first: Array, weights: Array) -> AliasTables:
     """Tables that give each of their entries in proportion to its weight, and never one of weight 0."""
     tables = AliasTables(first, np.empty(len(weights), np.uint64), np.empty((len(weights), 2), np.uint32))
-    _level(tables, weights.copy())
+    level(tables, weights.copy(), 0, len(first) - 1)
     return tables
 
 
 @lean_kernel
-def _level(tables: AliasTables, keep: Array) -> None:
-    """Top each light slot up from a heavy one, which may then become light itself."""
+def level(tables: AliasTables, keep: Array, first: int, stop: int) -> None:
+    """Fill these tables from the weights `keep`. A heavy slot tops each light one up, and may become light itself."""
     entries = tables.entries
-    for k in range(len(tables.first) - 1):
+    for k in range(first, stop):
         low, high = tables.first[k], tables.first[k + 1]
         total, heaviest = 0.0, low
         for i in range(low, high):
@@ -116,14 +116,14 @@ def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> N
     `cursor` [3, LANES] ends with each lane's random stream, its state (−1 if it terminated) and its length.
     """
     streams, states, lengths = at(cursor, 0), at(cursor, LANES), at(cursor, 2 * LANES)
-    following = at(walk.following, 0)
-    for lane in range(LANES):
+    following, width = at(walk.following, 0), lanes
+    for lane in range(lanes):
         streams[lane] = _mix(np.uint64(walk.seed) + np.uint64(episode + lane) * _GOLDEN)
-        states[lane] = pick(walk.start, 0, _draw(streams, lane)) if lane < lanes else -1
-        lengths[lane] = len(trail) if lane < lanes else 0
+        states[lane] = pick(walk.start, 0, _draw(streams, lane))
+        lengths[lane] = len(trail)
     for t in range(len(trail)):
         outcomes = at(trail, t * LANES)
-        for lane in range(LANES):
+        for lane in range(width):
             s = states[lane]
             if s >= 0:
                 outcomes[lane] = o = pick(walk.outcomes, s, _draw(streams, lane))

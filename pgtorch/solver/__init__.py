@@ -12,3 +12,6 @@ the ground. Every quantity is one of three things:
 #: Underflow moves a weight by 1e-308 at most, which moves a result by that times the expected time to reach
 #: the ground. Past this time the work is redone with a separate exponent. It leaves room for two derivatives.
 LONGEST_TIME = 1e100
+
+#: Up to this γ, the condition number of L is at most 2,000, so subtracting loses three digits at most.
+WELL_CONDITIONED = 0.999

@@ -14,3 +14,7 @@ def system_for(mdp: TabularMDP, *tensors: Tensor) -> type[System]:
     if any(map(transformed, tensors)) or (not tensors[0].is_cpu and mdp.n_states <= MAX_STATES):
         return DenseSystem
     return SparseSystem
+
+
+def is_eliminated(mdp: TabularMDP, gamma: float) -> bool:
+    return True

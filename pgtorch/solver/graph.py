@@ -86,3 +86,9 @@ def closed_classes(mdp: TabularMDP) -> tuple[Array, Array]:
 def reaches_several_classes(mdp: TabularMDP) -> bool:
     """Whether a policy with no zeros can end in more than one closed class of the continuing task."""
     return len((closed_classes(mdp) if mdp.live else mdp.derived(closed_classes))[1]) > 1
+
+
+def always_ends(mdp: TabularMDP) -> bool:
+    """Whether a policy with no zeros terminates from every state, as long as nothing restarts."""
+    possible = mdp.table.probability > 0
+    return bool((reach(mdp.n_states + 1, mdp.head[possible], mdp.state[possible], np.array([mdp.n_states])) >= 0).all())

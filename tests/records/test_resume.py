@@ -71,7 +71,7 @@ sys.exit(pgtorch.train.main(sys.argv[1:]))
     ("gradient", "how"), [("exact", signal.SIGKILL), ("reinforce", signal.SIGKILL), ("reinforce", signal.SIGINT)]
 )
 def test_a_killed_run_resumes_to_the_same_end(gradient, how):
-    words = ["--gradient", gradient, "--updates", "2500", "--init-scale", "1"]
+    words = ["--gradient", gradient, "--updates", "400000" if gradient == "exact" else "12000", "--init-scale", "1"]
     with subprocess.Popen(
         python("-c", QUICK_CHECKPOINTS, *words, "--out", "killed"), stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as child:

@@ -1,0 +1,153 @@
+"""Running stretches for learners: what qualifies, and the way of their state into the kernel and back."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from pgtorch._runtime.hooks import is_hooked
+from pgtorch._runtime.threads import spread
+from pgtorch.agents.compiled import updates
+from pgtorch.agents.compiled.rules import NATURAL, NONE, Step
+from pgtorch.agents.compiled.sources import Source, options_of, source_for
+from pgtorch.agents.compiled.stretch import RAISED, SUPPLIED, Members, run_stretch
+from pgtorch.agents.learner import Learner, check_finite
+from pgtorch.agents.record import Record
+from pgtorch.errors import RunError
+from pgtorch.estimators.protocol import Estimate
+from pgtorch.mdp import TabularMDP
+from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.objectives.protocol import advantages, occupancy, returns_of
+from pgtorch.policies import SoftmaxPolicy
+from pgtorch.softmax import ALL, softmax
+from pgtorch.weights import fixed_weights
+
+_LONGEST_WORK = 100_000_000  # in one stretch, so that Ctrl-C and checkpoints need not wait
+
+
+def _signature(learner: Learner) -> tuple[Any, ...] | None:
+    """All that a kernel is prepared for, which a user may change between two updates. None if no kernel will do."""
+    policy = learner.policy
+    if type(policy) is not SoftmaxPolicy or (options := options_of(learner.estimator)) is None:
+        return None
+    logits = policy.logits
+    if logits.dtype != torch.float64 or not logits.is_cpu or not logits.requires_grad or is_hooked(policy, logits):
+        return None
+    return logits.shape, options, updates.rule_of(learner.update, logits)
+
+
+class Compiled:
+    """The kernel for learners that differ only in their state."""
+
+    def __init__(self, mdp: Any, learners: Sequence[Learner]) -> None:
+        self.mdp, self.learners = mdp, learners
+        self.signature: tuple[Any, ...] | None = None
+        self.source: Source | None = None
+
+    def is_ready(self) -> bool:
+        """Whether it can make the next update."""
+        signature = _signature(self.learners[0])
+        if signature != self.signature:
+            self.signature, self.source = signature, signature and self._prepare(*signature)  # type: ignore[assignment]
+        return bool(self.source)
+
+    def _prepare(self, shape: torch.Size, _: object, rule: tuple[int, int]) -> Source | None:
+        mdp, first = self.mdp, self.learners[0]
+        if type(mdp) is not TabularMDP or mdp.live or type(first.metric) not in (AverageValue, AverageReward):
+            return None
+        returns, allowed = returns_of(first.metric), first.policy.allowed
+        if (
+            shape[-2:] != mdp.mask.shape
+            or not shape.numel()
+            or not isinstance(returns.weights, str | int | list | tuple)
+        ):
+            return None  # weights in an array or a tensor may change as it runs
+        if mdp.masked != (allowed is not None) or (mdp.masked and not np.array_equal(allowed, mdp.mask)):
+            return None
+        self.rule, each = rule[0], shape[:-2].numel()
+        self.spans = [slice(k * each, (k + 1) * each) for k in range(len(self.learners))]
+        size, table = each * len(self.learners), shape[-2:]
+        self.members = Members(
+            logits=np.empty((size, *table)),
+            found=np.zeros((size, 3, *table)),
+            by_state=np.zeros((size, 3, table[0])),
+            value=np.empty(size),
+            memory=np.empty((size, rule[1], *table)),
+            options=np.empty((size, 6)),
+            progress=np.empty((size, 2), np.int64),
+            allowed=mdp.mask.view(np.uint8) if mdp.masked else ALL,
+            entropy=returns.entropy,
+            effective_horizon=returns.effective_horizon,
+        )
+        weights = self.members.by_state[:, 0]
+        for span in self.spans:
+            weights[span] = fixed_weights(mdp, returns.weights, shape[:-2])
+        return source_for(mdp, first, weights, len(self.learners))
+
+    def run(self, first: int, wanted: int) -> list[Record]:
+        """Make the updates from `first` up to at most `wanted`, and give the last one's records.
+
+        If the kernel has no rule for the learners' update, it only measures, and the step is still to be taken.
+        """
+        source, members, rule = self.source, self.members, self.rule
+        assert source is not None
+        size = len(members.value)
+        end = first + 1 if rule == NONE else min(wanted, first + int(_LONGEST_WORK / (size * source.work))) + 1
+        for learner, span in zip(self.learners, self.spans, strict=True):
+            logits: Any = learner.policy.logits
+            members.logits[span] = logits.data.numpy().reshape(-1, *logits.shape[-2:])
+            updates.load(rule, learner.update, logits, members.options[span], members.memory[span])
+        source.load(self.learners, first, end)
+        members.progress[:] = first, 0
+
+        def task(start: int, stop: int) -> None:
+            run_stretch(source.kernel, members, rule, start, stop, end, np.empty(source.space))
+
+        spread(task, size, (end - first) * source.work)
+        for member in members.progress[:, 1].nonzero()[0]:
+            while members.progress[member, 1]:
+                self._help(member)
+                spread(lambda *_: task(member, member + 1), 1, source.work)  # noqa: B023
+        return [
+            self._record(learner, span, end - 1, source)
+            for learner, span in zip(self.learners, self.spans, strict=True)
+        ]
+
+    def _help(self, member: int) -> None:
+        """Measure by the general path an update that the kernel has declined, or raise what its rule raised."""
+        members, learner = self.members, self.learners[member * len(self.learners) // len(self.members.value)]
+        (number, status), (pi, gradient, advantage) = members.progress[member].tolist(), members.found[member]
+        if status == RAISED:
+            step = Step(number, pi, gradient, advantage, members.by_state[member, 1], members.memory[member])
+            learner.update.apply(members.logits[member], step)  # type: ignore[union-attr]
+            raise RunError(f"the rule raised an error at update {number}.")
+        check_finite(torch.from_numpy(pi), "policy", number)
+        metric = learner.metric
+        if not returns_of(metric).long_run:
+            metric = replace(metric, weights=members.by_state[member, 0])  # type: ignore[type-var]
+        with torch.enable_grad():
+            logits = torch.tensor(members.logits[member], requires_grad=True)
+            value = metric(self.mdp, table := softmax(logits, learner.policy.allowed))  # type: ignore[arg-type]
+            (by_logits,) = torch.autograd.grad(value, logits)
+        check_finite(by_logits, "gradient", number)
+        gradient[:], members.value[member], members.progress[member, 1] = by_logits.numpy(), value.item(), SUPPLIED
+        advantage[:] = advantages(self.mdp, table, metric).numpy()
+        if self.rule > NATURAL:
+            members.by_state[member, 1] = occupancy(self.mdp, table, metric).numpy()
+
+    def _record(self, learner: Learner, span: slice, number: int, source: Source) -> Record:
+        members, shape = self.members, self.signature[0]  # type: ignore[index]
+        logits: Any = learner.policy.logits
+        if self.rule != NONE:
+            logits.detach().copy_(torch.from_numpy(members.logits[span].reshape(shape)))
+            updates.store(self.rule, learner.update, logits, members.options[span], members.memory[span])
+        found, fields = members.found[span], source.store(learner, span)
+        pi, gradient = (torch.from_numpy(found[:, part].reshape(shape).copy()) for part in (0, 1))
+        logits.grad = torch.from_numpy(found[:, 1].reshape(shape).copy())
+        if not source.is_exact:
+            fields["advantages"] = torch.from_numpy(found[:, 2].reshape(shape).copy())
+            fields["occupancy"] = torch.from_numpy(members.by_state[span, 1].reshape(shape[:-1]).copy())
+        estimate = Estimate(torch.from_numpy(members.value[span].reshape(shape[:-2]).copy()), **fields)
+        return Record(number, pi, gradient, estimate, learner.metric, self.mdp, source.is_exact)

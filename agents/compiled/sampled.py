@@ -1,0 +1,109 @@
+"""The source that is `Reinforce`: the same walks from the same seeds, and the same running baseline."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pgtorch._runtime.compiled import Array, Pointer, inner_kernel
+from pgtorch._runtime.intrinsics import at
+from pgtorch.agents.compiled.rules import Step
+from pgtorch.agents.sampled import MEMORY
+from pgtorch.sampling.walks import AliasTables, Credit, Walk, level, tally_episodes
+
+
+class BySampling(NamedTuple):
+    """Arrays with a first axis B have a row for each member."""
+
+    first: Array  # of each state's outcomes
+    following: Array
+    pair: Array
+    probability: Array
+    reward: Array
+    start: AliasTables
+    restart: AliasTables
+    restarts: bool
+    fades: Array
+    gamma: float
+    decay: float
+    share: float  # of one trajectory in the estimate
+    rate: float  # turns the estimate into one of r̄, or into 0
+    episodes: int
+    baseline: bool
+    keep: Array  # [B, O], and
+    entries: Array  # [B, O, 2]: the alias tables of the outcomes
+    levelled: Array  # [B, S, A]: the policy that they were made for
+    trails: Array  # [B, horizon, LANES]
+    cursors: Array  # [B, 3, LANES]
+    counts: Array  # [B, 3]: the latest update's steps and cut episodes, and all steps of the stretch
+    running: Array  # [B, S + 1, 2]
+    seeds: Array  # [B, updates], from
+    first_update: int
+
+
+@inner_kernel
+def _refresh(source: BySampling, member: int, pi: Array, tables: AliasTables, weights: Array) -> None:
+    """Bring the alias tables up to date in the states where `pi` has changed."""
+    (n_states, n), now, then = pi.shape, at(pi, 0), at(source.levelled, member * pi.size)
+    for s in range(n_states):
+        changed = False
+        for a in range(s * n, s * n + n):
+            changed |= now[a] != then[a]
+            then[a] = now[a]
+        if changed:
+            for o in range(source.first[s], source.first[s + 1]):
+                at(weights, o)[0] = now[at(source.pair, o)[0]] * at(source.probability, o)[0]
+            level(tables, weights, s, s + 1)
+
+
+@inner_kernel
+def by_sampling(
+    source: BySampling, member: int, step: Step, weights: Array, bonus: Array, space: Array, detailed: bool
+) -> float:
+    (n_states, n), outcomes, running = step.pi.shape, len(source.pair), source.running[member]
+    paid, sums, total = space[:outcomes], space[outcomes:], 0.0
+    for entry in range(step.pi.size):
+        total += at(step.pi, entry)[0]
+        at(sums, 2 * entry)[0] = at(sums, 2 * entry)[1] = 0
+    if np.isnan(total):
+        return np.nan
+    tables = AliasTables(source.first, source.keep[member], source.entries[member])
+    _refresh(source, member, step.pi, tables, paid)
+    for s in range(n_states):
+        for o in range(source.first[s], source.first[s + 1]):
+            at(paid, o)[0] = at(source.reward, o)[0] + bonus[s]
+    seed = source.seeds[member, step.update - source.first_update]
+    walk = Walk(tables, source.following, source.start, source.restart, source.restarts, seed)
+    center = running[n_states, 0] / max(running[n_states, 1], 1e-200)
+    credit = Credit(source.pair, paid, source.fades, source.gamma, source.decay, center, space[:0])
+    total, steps, cut = tally_episodes(
+        walk, credit, 0, source.episodes, source.trails[member], source.cursors[member], sums
+    )
+    counts, share = source.counts[member], source.share
+    counts[0], counts[1], counts[2] = steps, cut, counts[2] + steps
+    for s in range(n_states):
+        own, pi, gradient, returns, visits = at(sums, 2 * s * n), at(step.pi, s * n), at(step.gradient, s * n), 0.0, 0.0
+        for a in range(n):
+            returns += own[2 * a]
+            visits += own[2 * a + 1]
+        baseline = running[s, 0] / max(running[s, 1], 1e-200) if source.baseline else 0.0
+        for a in range(n):
+            gradient[a] = share * (own[2 * a] - baseline * own[2 * a + 1] - pi[a] * (returns - baseline * visits))
+        running[s, 0], running[s, 1] = MEMORY * running[s, 0] + share * returns, MEMORY * running[s, 1] + share * visits
+        step.occupancy[s] = share * visits
+        if detailed:
+            _sampled_advantages(own, pi, at(step.advantages, s * n), n)
+    running[n_states, 0] = MEMORY * running[n_states, 0] + source.rate * share * total
+    running[n_states, 1] = MEMORY * running[n_states, 1] + 1
+    return share * total
+
+
+@inner_kernel
+def _sampled_advantages(sums: Pointer, pi: Pointer, result: Pointer, n: int) -> None:
+    mean = tried = 0.0
+    for a in range(n):
+        if sums[2 * a + 1] > 0:
+            result[a] = sums[2 * a] / max(sums[2 * a + 1], 1e-300)
+            mean += pi[a] * result[a]
+            tried += pi[a]
+    for a in range(n):
+        result[a] = result[a] - mean / max(tried, 1e-300) if sums[2 * a + 1] > 0 else 0.0

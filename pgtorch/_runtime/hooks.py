@@ -1,0 +1,36 @@
+"""Whether a user has attached code that a kernel would skip. If PyTorch's internals move, the answer is yes."""
+
+import importlib
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as _modules
+
+_optimizers = importlib.import_module("torch.optim.optimizer")
+
+
+def is_hooked(module: nn.Module, parameter: Tensor) -> bool:
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _modules._global_forward_hooks
+            or _modules._global_forward_pre_hooks
+            or _modules._global_backward_hooks
+            or parameter._backward_hooks
+            or parameter._post_accumulate_grad_hooks
+            or "forward" in vars(module)
+        )
+    except AttributeError:
+        return True
+
+
+def is_watched(optimizer: Any) -> bool:
+    """By a hook or a scheduler."""
+    own = getattr(optimizer, "_optimizer_step_pre_hooks", True) or getattr(
+        optimizer, "_optimizer_step_post_hooks", True
+    )
+    shared = (getattr(_optimizers, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
+    return bool(own or any(shared) or "step" in vars(optimizer))

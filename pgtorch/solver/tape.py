@@ -1,0 +1,93 @@
+"""State reduction for a small discounted chain, as a list of places that is worked out once.
+
+It is the elimination of `elimination.py` without its fronts, whose upkeep outweighs the sums on a few dozen states.
+Each pivot with k later neighbours has a block of 2k + 3 numbers: its row (k links, the link to the ground, and the
+reward b), and then its column (k links, and the source c). So both right-hand sides are carried along as it goes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pgtorch._runtime.compiled import Array, inner_kernel
+from pgtorch._runtime.intrinsics import at
+from pgtorch.mdp import TabularMDP, of_links
+from pgtorch.solver.ordering import analyse
+
+_MAX_STATES, _MAX_PRODUCTS = 150, 12_000
+
+
+class Tape(NamedTuple):
+    counts: Array  # each pivot's later neighbours, in the order of elimination
+    neighbours: Array  # their states, and after them the pivot's own
+    targets: Array  # where each product of a column's entry and a row's is added
+    slots: Array  # of each outcome's link
+    leaks: Array  # of each state's link to the ground; b follows it
+    sources: Array  # of each state's c
+    size: int
+
+
+@of_links
+def tape_of(mdp: TabularMDP) -> Tape | None:
+    """The tape, if it is short. A terminating outcome leads to the ground."""
+    n = mdp.n_states
+    if n > _MAX_STATES:
+        return None
+    linked = np.zeros((n + 1, n + 1), bool)
+    linked[mdp.state, mdp.head] = linked[mdp.head, mdp.state] = True
+    left, blocks = np.arange(n + 1) < n, []
+    for pivot in np.argsort(mdp.derived(analyse).rank[:n]):
+        left[pivot] = False
+        later = np.flatnonzero(linked[pivot] & left)
+        linked[np.ix_(later, later)] = True
+        blocks.append((pivot, later))
+    if sum((len(later) + 1) * (len(later) + 2) for _, later in blocks) > _MAX_PRODUCTS:
+        return None
+    # Row n is the source, and columns n and n + 1 are the ground and b. What is never read goes past the blocks.
+    size = sum(2 * len(later) + 3 for _, later in blocks)
+    place, start = size + np.add.outer(np.arange(n + 1), np.arange(n + 2)) % 8, 0
+    for pivot, later in blocks:
+        block = start + np.arange(2 * len(later) + 3)
+        place[pivot, np.r_[later, n, n + 1]], place[np.r_[later, n], pivot] = np.split(block, [len(later) + 2])
+        start += len(block)
+    targets = [place[np.ix_(np.r_[later, n], np.r_[later, n, n + 1])].ravel() for _, later in blocks]
+    neighbours = np.concatenate([np.r_[later, pivot] for pivot, later in blocks])
+    lists = (
+        [len(later) for _, later in blocks],
+        neighbours,
+        np.concatenate(targets),
+        place[mdp.state, mdp.head],
+        place[:n, n],
+        place[n, :n],
+    )
+    counts, neighbours, flat, slots, leaks, sources = (np.array(part, np.uint16) for part in lists)
+    return Tape(counts, neighbours, flat, slots, leaks, sources, size + 8)
+
+
+@inner_kernel
+def play_tape(tape: Tape, numbers: Array, values: Array, visits: Array) -> None:
+    """From the links, b and c in `numbers`, fill `values` and `visits` [S]."""
+    whole, targets, counts = at(numbers, 0), at(tape.targets, 0), at(tape.counts, 0)
+    row = whole
+    for pivot in range(len(tape.counts)):
+        k = np.int64(counts[pivot])
+        total = row[k]
+        for j in range(k):
+            total += row[j]
+        inverse = 1 / total
+        for j in range(k + 1):
+            link = row[k + 2 + j] = row[k + 2 + j] * inverse
+            for other in range(k + 2):
+                whole[targets[other]] += link * row[other]
+            targets = at(targets, k + 2)
+        row[k] = inverse
+        row = at(row, 2 * k + 3)
+    x, y, neighbours = at(values, 0), at(visits, 0), at(tape.neighbours, len(tape.neighbours))
+    for pivot in range(len(tape.counts) - 1, -1, -1):
+        k = np.int64(counts[pivot])
+        row, neighbours = at(row, -2 * k - 3), at(neighbours, -k - 1)
+        value, visit = row[k + 1], row[2 * k + 2]
+        for j in range(k):
+            value += row[j] * x[neighbours[j]]
+            visit += row[k + 2 + j] * y[neighbours[j]]
+        x[neighbours[k]], y[neighbours[k]] = value * row[k], visit
