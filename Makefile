@@ -26,6 +26,8 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/alarms.py
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/shapes.py
 	$(BIN)/python benchmarks/commands.py
 
 .venv/.core: pyproject.toml constraints.txt

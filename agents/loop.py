@@ -68,7 +68,7 @@ def step(learner: Learner, record: Record) -> None:
                     parameter.grad.neg_()
         update.step()
         return
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         before = joined(trainable(policy)) if record.update == 0 else None
         result = update(policy, record)
         if before is not None and isinstance(result, Tensor) and before.equal(joined(trainable(policy))):

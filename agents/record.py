@@ -31,7 +31,8 @@ class Record:
     is_exact: bool = field(repr=False)  # whether the gradient is the metric's own
 
     def __post_init__(self) -> None:
-        self.objective = self.estimate.objective.detach()
+        objective = self.estimate.objective
+        self.objective = objective.detach() if objective.requires_grad else objective
         self.env_steps, self.samples, self.logged = self.estimate.env_steps, self.estimate.samples, self.estimate.logged
         # Exact advantages are found when they are read, and a trained model may have changed by then.
         self._model = self.mdp.snapshot() if getattr(self.mdp, "live", False) else self.mdp

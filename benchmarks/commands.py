@@ -11,12 +11,15 @@ from pathlib import Path
 GARNETS = Path(__file__).resolve().parents[1] / "examples" / "garnets.toml"
 RATES = f'gradient = "reinforce"\nupdates = 4000\n[grid]\nlr = {[k / 100 for k in range(1, 17)]}\n'
 MAZE = ["train --env-kwargs layout=maze size=449 --gamma 0.9999 --optimizer natural --updates 200"]
+ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 3
 CASES = [
+    ["import torch"],
     ["train --help"],
     ["train"],
     ["train --gradient reinforce --updates 500"],
     ["train --gradient reinforce --updates 500 --seeds 32"],
     MAZE,
+    ["train --env pgtorch/Garnet-v0 --env-kwargs n_states=1000000 --gamma 0.999 --optimizer natural --updates 3"],
     ["sweep rates.toml --workers 1"],
     ["sweep rates.toml --workers 2"],
     ["sweep garnets.toml", "plot runs/garnets --over env_kwargs.seed --relative --log-y"],
@@ -30,7 +33,7 @@ def once(lines):
         Path(folder, GARNETS.name).write_bytes(GARNETS.read_bytes())
         start, peak = time.perf_counter(), 0
         for line in lines:
-            words = [sys.executable, "-m", *f"pgtorch.{line}".split()]
+            words = [sys.executable, *(["-c", line] if line.startswith("import") else f"-m pgtorch.{line}".split())]
             child = subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL)
             _, status, usage = os.wait4(child.pid, 0)
             assert status == 0, line
@@ -40,7 +43,9 @@ def once(lines):
 
 def main():
     once(["train --gradient reinforce --updates 10", *MAZE])
-    rounds = [[once(lines) for lines in CASES] for _ in range(3)]  # in turns, so that a noisy machine slows them alike
+    rounds = [
+        [once(lines) for lines in CASES] for _ in range(ROUNDS)
+    ]  # in turns, so that a noisy machine slows them alike
     print("| `python -m pgtorch.`… | Time | Largest process |\n|---|---|---|")
     for lines, *results in zip(CASES, *rounds, strict=True):
         seconds, memory = map(statistics.median, zip(*results, strict=True))

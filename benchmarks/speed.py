@@ -49,7 +49,7 @@ def public_call(mdp, logits, metric=value):
 def seconds(*calls):
     """The median time of each call. They take turns, so that a noisy machine slows them alike."""
     times, start = [[] for _ in calls], time.perf_counter()
-    for turn in range(9):
+    for turn in range(5):
         for call, own in zip(calls, times, strict=True):
             time.sleep(0.15)  # until the last one's threads have stopped spinning
             until = time.perf_counter() + 0.15

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from pgtorch.arrays import TOLERANCE, as_array
 from pgtorch.envs.grid import DOWN, LEFT, RIGHT, UP, neighbours
@@ -91,10 +92,10 @@ def garnet(
     for k, top in enumerate(range(n_states - branching, n_states)):  # Floyd's sampling without replacement
         drawn = random.integers(top + 1, size=shape)
         next_state[..., k] = np.where((next_state[..., :k] == drawn[..., None]).any(-1), top, drawn)
-    state, action, _ = np.indices(next_state.shape)
-    chances, reward = random.dirichlet(np.ones(branching), shape), random.random((*shape, 1))
-    columns = np.broadcast_arrays(state, action, chances, next_state, reward, False)
-    return TabularEnv(TabularMDP.from_outcomes(*map(np.ravel, columns), np.full(n_states, 1 / n_states)), render_mode)  # type: ignore[call-arg]
+    chances, reward = random.dirichlet(np.ones(branching), shape), random.random(shape)
+    starts = np.arange(0, next_state.size + 1, branching)
+    moves = csr_array((chances.ravel(), next_state.ravel(), starts), shape=(reward.size, n_states))
+    return TabularEnv(TabularMDP.from_arrays(moves, reward), render_mode)
 
 
 def gambler(heads: float = 0.4, goal: int = 100, render_mode: str | None = None) -> TabularEnv:

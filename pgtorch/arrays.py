@@ -70,13 +70,16 @@ def as_array(name: str, values: Any) -> Array:
 
 
 def as_indices(name: str, values: Any, stop: int) -> Array:
-    numbers = as_array(name, values)
-    if not (fine := (numbers >= 0) & (numbers < stop) & (numbers == np.floor(numbers))).all():
+    is_whole = isinstance(values, np.ndarray) and values.dtype.kind in "iu"
+    numbers = values if is_whole else as_array(name, values)
+    if not (fine := (numbers >= 0) & (numbers < stop) & (is_whole or numbers == np.floor(numbers))).all():
         raise InputError(f"{name} must hold whole numbers from 0 to {stop - 1}, not {numbers[~fine][0]:g}.")
     return numbers.astype(np.int64)
 
 
 def as_flags(name: str, values: Any) -> Array:
+    if isinstance(values, np.ndarray) and values.dtype == bool:
+        return values.copy()
     numbers = as_array(name, values)
     if not (fine := (numbers == 0) | (numbers == 1)).all():
         raise InputError(f"{name} must hold True or False, not {numbers[~fine][0]:g}.")

@@ -73,8 +73,7 @@ class TabularMDP:
 
     def __init__(
         self,
-        state: Array,
-        action: Array,
+        pair: Array,
         probability: Numbers,
         next_state: Array,
         reward: Numbers,
@@ -91,18 +90,22 @@ class TabularMDP:
         self.captions = ("state", "action")
         #: Whether a terminating outcome moves straight to the start distribution: see `continuing`.
         self.restarts = False
-        pair, possible = state * n_actions + action, probability.arrays()[0] != 0
-        self.mask = self._action_sets(allowed, pair, possible, np.isneginf(reward.arrays()[0]))
+        possible = probability.arrays()[0] != 0
+        self.mask = self._action_sets(allowed, pair, possible, reward.arrays()[0])
         self.masked = not self.mask.all()
-        order = np.argsort(pair, kind="stable")
-        order = order[(self.mask.ravel()[pair] & (possible | probability.live))[order]]
-        self.pair, self.next_state, self.terminated = pair[order], next_state[order], terminated[order]
-        self.state = self.pair // self.n_actions
+        kept = np.ones(len(pair), bool) if probability.live else possible
+        kept = kept & self.mask.ravel()[pair] if self.masked else kept
+        if not kept.all() or (pair[1:] < pair[:-1]).any():
+            order = np.flatnonzero(kept)[np.argsort(pair[kept], kind="stable")]
+            pair, next_state, terminated = pair[order], next_state[order], terminated[order]
+            probability, reward = probability.select(order), reward.select(order)
+        self.pair, self.next_state, self.terminated = pair, next_state, terminated
+        self._starts = np.searchsorted(pair, np.arange(self.mask.size + 1))
+        self.state = np.repeat(np.arange(self.n_states), np.diff(self._starts[::n_actions]))
         #: Where each outcome leads: its next state or, if it terminates, the node S.
-        self.head = np.where(self.terminated, self.n_states, self.next_state)
-        self._starts = np.searchsorted(self.pair, np.arange(self.n_states * self.n_actions + 1))
+        self.head = np.where(terminated, self.n_states, next_state) if terminated.any() else next_state
         self._of_links: dict[object, Any] = {}
-        self._set_numbers(probability.select(order), reward.select(order), Numbers.whole(initial))
+        self._set_numbers(probability, reward, Numbers.whole(initial))
 
     def _set_numbers(self, probability: Numbers, reward: Numbers, initial: Numbers) -> None:
         self._numbers = probability, reward, initial
@@ -146,7 +149,8 @@ class TabularMDP:
         n_actions = int(columns["action"].max()) + 1
         if np.ndim(allowed) == 2:
             n_actions = max(n_actions, np.shape(allowed)[1])
-        return cls(**columns, initial=initial, n_actions=n_actions, allowed=allowed)
+        pair = columns.pop("state") * n_actions + columns.pop("action")
+        return cls(pair, **columns, initial=initial, n_actions=n_actions, allowed=allowed)
 
     @classmethod
     def from_arrays(
@@ -173,26 +177,19 @@ class TabularMDP:
                 f"rewards must have shape [S, A] = [{n_states}, {n_actions}] or [S, A, S], not "
                 f"{list(rewards.shape)}.{_transpose_hint('rewards', rewards.shape)}"
             )
-        allowed = action_sets(allowed, (n_states, n_actions), pair[probability.arrays()[0] != 0])
-        allowed &= ~np.isneginf(Numbers.whole(rewards).arrays()[0]).reshape(n_states, n_actions, -1).all(-1)
+        listed = pair[probability.arrays()[0] != 0] if isinstance(allowed, str) else None
+        allowed, payments = action_sets(allowed, (n_states, n_actions), listed), Numbers.whole(rewards)
+        allowed &= ~np.isneginf(payments.arrays()[0]).reshape(n_states, n_actions, -1).all(-1)
         allowed[ends & ~allowed.any(-1)] = True
-        # Index -1 stands for the one outcome of a terminal state's pair: it stays, pays 0 and terminates.
-        kept = np.flatnonzero(~ends[pair // n_actions])
-        resting = np.flatnonzero(np.repeat(ends, n_actions))
-        pair, next_state = np.r_[pair[kept], resting], np.r_[next_state[kept], resting // n_actions]
-        none = np.full(len(resting), -1)
-        paid = pair if rewards.ndim == 2 else pair * n_states + next_state
-        return cls(
-            pair // n_actions,
-            pair % n_actions,
-            probability.select(np.r_[kept, none], 1.0),
-            next_state,
-            Numbers(rewards).select(np.r_[paid[: len(kept)], none], 0.0),
-            ends[next_state],
-            initial,
-            n_actions,
-            allowed,
-        )
+        reward = payments.select(pair if rewards.ndim == 2 else pair * n_states + next_state)
+        if (
+            ends.any()
+        ):  # index -1 stands for the one outcome of a terminal state's pair: it stays, pays 0 and terminates
+            kept, resting = np.flatnonzero(~ends[pair // n_actions]), np.flatnonzero(np.repeat(ends, n_actions))
+            pair, next_state = np.r_[pair[kept], resting], np.r_[next_state[kept], resting // n_actions]
+            picks = np.r_[kept, np.full(len(resting), -1)]
+            probability, reward = probability.select(picks, 1.0), reward.select(picks, 0.0)
+        return cls(pair, probability, next_state, reward, ends[next_state], initial, n_actions, allowed)
 
     @property
     def initial(self) -> Tensor:
@@ -224,7 +221,7 @@ class TabularMDP:
         if np.array_equal(mask, self.mask):
             other._set_numbers(probability, reward, start)
             return other
-        outcomes = self.state, self.pair % self.n_actions, probability, self.next_state, reward, self.terminated
+        outcomes = self.pair, probability, self.next_state, reward, self.terminated
         fewer = type(self)(*outcomes, start.source, self.n_actions, mask)
         vars(fewer).update({name: getattr(self, name) for name in _DESCRIPTION})
         return fewer
@@ -233,8 +230,8 @@ class TabularMDP:
         """The task in which a terminating outcome pays its reward and moves straight to the start distribution."""
         if self.restarts or not self.terminated.any():
             return self
-        continuing = copy.copy(self)
-        continuing.restarts = True
+        continuing = object.__new__(type(self))
+        vars(continuing).update(vars(self), restarts=True)
         return continuing
 
     def to_arrays(self) -> Arrays:
@@ -296,9 +293,22 @@ class TabularMDP:
         )
 
     def expected(self, by_outcome: Array) -> Array:
-        """The mean over each pair's outcomes, [S, A]. That of `table.reward` is r(s, a)."""
-        sums = np.bincount(self.pair, self.table.probability * by_outcome, self.n_states * self.n_actions)
-        return sums.reshape(self.n_states, self.n_actions)
+        """The mean over each pair's outcomes, [S, A]."""
+        return self._sums(self.table.probability * by_outcome).reshape(self.mask.shape)
+
+    def _sums(self, by_outcome: Array) -> Array:
+        """Over each pair's outcomes."""
+        sums, allowed = np.zeros(self.mask.size), self.mask.ravel()
+        sums[allowed] = np.add.reduceat(by_outcome, self._starts[:-1][allowed])
+        return sums
+
+    @property
+    def mean_rewards(self) -> Array:
+        """r(s, a)."""
+        return self.snapshot().derived(TabularMDP._find_mean_rewards)
+
+    def _find_mean_rewards(self) -> Array:
+        return self.expected(self.table.reward)
 
     def snapshot(self, unit: float = 1.0) -> Self:
         """The model as it is now, for a result that is computed later. Its rewards are counted in `unit`."""
@@ -312,8 +322,10 @@ class TabularMDP:
     def fingerprint(self) -> str:
         """A digest of the outcomes and the start distribution, which saving and reading back keep."""
         probability, reward, initial = (tensor.numpy(force=True) for tensor in self.tensors())
-        outcomes = np.stack([self.pair, self.next_state, self.terminated, probability, reward])[:, probability > 0]
-        return hashlib.sha256(np.append(outcomes, [*initial, self.restarts]).astype("<f8").tobytes()).hexdigest()
+        digest, possible = hashlib.sha256(np.append(initial, self.restarts).astype("<f8")), probability > 0
+        for column in (self.pair, self.next_state, self.terminated, probability, reward):
+            digest.update(column[possible].astype("<f8", copy=False))
+        return digest.hexdigest()
 
     def derived(self, build: Callable[["TabularMDP"], Result]) -> Result:
         """`build(self)`, computed once. The continuing task shares it, so it must not depend on `restarts`."""
@@ -332,21 +344,22 @@ class TabularMDP:
         if self.live:
             self._check_numbers()
         probability, reward, initial = (numbers.arrays()[0] for numbers in self._numbers)
-        probability = probability / np.bincount(self.pair, probability)[self.pair]
+        probability = probability / np.repeat(self._sums(probability), np.diff(self._starts))
         return Table(self._starts, self.next_state, self.terminated, probability, reward, initial / initial.sum())
 
     def _name(self, pair: Any) -> str:
         return f"state {pair // self.n_actions}, action {pair % self.n_actions}"
 
-    def _action_sets(self, allowed: Any, pair: Array, possible: Array, ruled_out: Array) -> Array:
+    def _action_sets(self, allowed: Any, pair: Array, possible: Array, reward: Array) -> Array:
         shape = self.n_states, self.n_actions
         if shape[0] * shape[1] > max(len(pair), _MAX_DENSE_ENTRIES):
             raise InputError(f"{shape[0]:,} states with {shape[1]:,} actions are too many. Number the actions from 0.")
-        mask = action_sets(allowed, shape, pair[possible])
-        mask.flat[pair[possible & ruled_out]] = False
+        listed = pair if possible.all() else pair[possible]
+        mask = action_sets(allowed, shape, listed)
+        mask.flat[pair[possible & (reward == -np.inf)]] = False
         if not (fine := mask.any(-1)).all():
             raise InputError(f"state {fine.argmin()} has no allowed action. {_HOW_TO_END}")
-        if (empty := mask & ~action_sets("listed", shape, pair[possible])).any():
+        if (empty := mask & ~action_sets("listed", shape, listed)).any():
             raise InputError(
                 f"transitions from {self._name(empty.argmax())} sum to 0, not 1. If that action cannot be taken "
                 'there, leave it out of `allowed`, or pass allowed="listed".'
@@ -359,7 +372,7 @@ class TabularMDP:
             if not (fine := probability >= 0).all():
                 where, value = self._name(self.pair[fine.argmin()]), probability[fine.argmin()]
                 raise InputError(f"transitions from {where} include the probability {value:g}.")
-            sums = np.bincount(self.pair, probability, self.n_states * self.n_actions)
+            sums = self._sums(probability)
             if not (fine := (np.abs(sums - 1) <= TOLERANCE) | ~self.mask.ravel()).all():
                 where, value = self._name(fine.argmin()), sums[fine.argmin()]
                 raise InputError(f"transitions from {where} sum to {value:g}, not 1. {_HOW_TO_END}")
@@ -391,5 +404,8 @@ def _entries(transitions: Any) -> tuple[int, int, Array, Array, Numbers]:
     if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
         hint = _transpose_hint("transitions", shape)
         raise InputError(f"transitions must have shape [S, A, S], not {list(shape)}.{hint}")
-    picks = np.arange(np.prod(shape)) if dense.live else np.flatnonzero(dense.source)
-    return shape[0], shape[1], picks // shape[0], picks % shape[0], dense.select(picks)
+    pairs, n = shape[0] * shape[1], shape[0]
+    if dense.live or dense.source.all():
+        return n, shape[1], np.repeat(np.arange(pairs), n), np.tile(np.arange(n), pairs), Numbers.whole(dense.source)
+    picks = np.flatnonzero(dense.source != 0)
+    return n, shape[1], picks // n, picks % n, dense.select(picks)

@@ -14,6 +14,7 @@ from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue
 from pgtorch.objectives.chain import Chain, add_up, normalised
 from pgtorch.objectives.long_run import LongRun
+from pgtorch.objectives.quantities import ACTION_VALUES, BIAS, VALUES, quantity
 from pgtorch.objectives.total import TotalChain
 from pgtorch.weights import Weights
 
@@ -27,7 +28,6 @@ def _outcome_weights(mdp: TabularMDP, pi: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chain_of(mdp: TabularMDP, pi: Tensor, gamma: float) -> Chain:
-    gamma = check_number("gamma", gamma, 0, 1)
     return (TotalChain if gamma == 1 else Chain)(mdp, checked(mdp, pi), gamma)
 
 
@@ -53,7 +53,8 @@ def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Floa
 def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S"]:
     """v_π = r_π + γ P_π v_π. With γ = 1 it is the expected total reward, which every state must have."""
     pi = as_policy(mdp, pi)
-    return restore_batch(pi, chain_of(mdp, pi, gamma).values()[:, :-1])
+    gamma = check_number("gamma", gamma, 0, 1)
+    return quantity(mdp, pi, VALUES, gamma, lambda pi: restore_batch(pi, chain_of(mdp, pi, gamma).values()[:, :-1]))
 
 
 def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S A"]:
@@ -62,7 +63,10 @@ def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float
     It is −∞ for an action that is not allowed.
     """
     pi = as_policy(mdp, pi)
-    return restore_batch(pi, chain_of(mdp, pi, gamma).action_values())
+    gamma = check_number("gamma", gamma, 0, 1)
+    return quantity(
+        mdp, pi, ACTION_VALUES, gamma, lambda pi: restore_batch(pi, chain_of(mdp, pi, gamma).action_values())
+    )
 
 
 def discounted_occupancy(
@@ -88,4 +92,6 @@ def stationary_distribution(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) ->
 def differential_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
     """The bias h = r_π − g + P_π h, where g is each state's gain, with a stationary mean of 0 in each closed class."""
     pi = as_policy(mdp, pi)
-    return restore_batch(pi, LongRun().chain(mdp, checked(mdp, pi)).bias()[:, :-1])
+    return quantity(
+        mdp, pi, BIAS, None, lambda pi: restore_batch(pi, LongRun().chain(mdp, checked(mdp, pi)).bias()[:, :-1])
+    )

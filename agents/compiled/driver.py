@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.hooks import is_hooked
 from pgtorch._runtime.threads import spread
 from pgtorch.agents.compiled import updates
@@ -76,7 +77,7 @@ class Compiled:
             value=np.empty(size),
             memory=np.empty((size, rule[1], *table)),
             options=np.empty((size, 6)),
-            progress=np.empty((size, 2), np.int64),
+            progress=np.zeros((size, 2), np.int64),
             allowed=mdp.mask.view(np.uint8) if mdp.masked else ALL,
             entropy=returns.entropy,
             effective_horizon=returns.effective_horizon,
@@ -84,6 +85,10 @@ class Compiled:
         weights = self.members.by_state[:, 0]
         for span in self.spans:
             weights[span] = fixed_weights(mdp, returns.weights, shape[:-2])
+        # Each learner's part of those, shaped as its policy is.
+        self.logits = [self.members.logits[span].reshape(shape) for span in self.spans]
+        self.found = [self.members.found[span].swapaxes(0, 1).reshape(3, *shape) for span in self.spans]
+        self.values = [self.members.value[span].reshape(shape[:-2]) for span in self.spans]
         return source_for(mdp, first, weights, len(self.learners))
 
     def run(self, first: int, wanted: int) -> list[Record]:
@@ -95,25 +100,23 @@ class Compiled:
         assert source is not None
         size = len(members.value)
         end = first + 1 if rule == NONE else min(wanted, first + int(_LONGEST_WORK / (size * source.work))) + 1
-        for learner, span in zip(self.learners, self.spans, strict=True):
+        for learner, span, own in zip(self.learners, self.spans, self.logits, strict=True):
             logits: Any = learner.policy.logits
-            members.logits[span] = logits.data.numpy().reshape(-1, *logits.shape[-2:])
-            updates.load(rule, learner.update, logits, members.options[span], members.memory[span])
+            own[...] = logits.data.numpy()
+            if rule != NONE:
+                updates.load(rule, learner.update, logits, members.options[span], members.memory[span])
         source.load(self.learners, first, end)
-        members.progress[:] = first, 0
+        members.progress[:, 0] = first
 
         def task(start: int, stop: int) -> None:
             run_stretch(source.kernel, members, rule, start, stop, end, np.empty(source.space))
 
         spread(task, size, (end - first) * source.work)
-        for member in members.progress[:, 1].nonzero()[0]:
+        for member in range(size):
             while members.progress[member, 1]:
                 self._help(member)
                 spread(lambda *_: task(member, member + 1), 1, source.work)  # noqa: B023
-        return [
-            self._record(learner, span, end - 1, source)
-            for learner, span in zip(self.learners, self.spans, strict=True)
-        ]
+        return [self._record(index, end - 1, source) for index in range(len(self.learners))]
 
     def _help(self, member: int) -> None:
         """Measure by the general path an update that the kernel has declined, or raise what its rule raised."""
@@ -137,17 +140,21 @@ class Compiled:
         if self.rule > NATURAL:
             members.by_state[member, 1] = occupancy(self.mdp, table, metric).numpy()
 
-    def _record(self, learner: Learner, span: slice, number: int, source: Source) -> Record:
-        members, shape = self.members, self.signature[0]  # type: ignore[index]
+    def _record(self, index: int, number: int, source: Source) -> Record:
+        learner, span, found, members = self.learners[index], self.spans[index], self.found[index], self.members
         logits: Any = learner.policy.logits
         if self.rule != NONE:
-            logits.detach().copy_(torch.from_numpy(members.logits[span].reshape(shape)))
+            logits.detach().copy_(torch.from_numpy(self.logits[index]))
             updates.store(self.rule, learner.update, logits, members.options[span], members.memory[span])
-        found, fields = members.found[span], source.store(learner, span)
-        pi, gradient = (torch.from_numpy(found[:, part].reshape(shape).copy()) for part in (0, 1))
-        logits.grad = torch.from_numpy(found[:, 1].reshape(shape).copy())
+        fields, logits.grad = source.store(learner, span), _tensor(found[1])
         if not source.is_exact:
-            fields["advantages"] = torch.from_numpy(found[:, 2].reshape(shape).copy())
-            fields["occupancy"] = torch.from_numpy(members.by_state[span, 1].reshape(shape[:-1]).copy())
-        estimate = Estimate(torch.from_numpy(members.value[span].reshape(shape[:-2]).copy()), **fields)
-        return Record(number, pi, gradient, estimate, learner.metric, self.mdp, source.is_exact)
+            fields |= {
+                "advantages": _tensor(found[2]),
+                "occupancy": _tensor(members.by_state[span, 1].reshape(logits.shape[:-1])),
+            }
+        estimate = Estimate(_tensor(self.values[index]), **fields)
+        return Record(number, _tensor(found[0]), _tensor(found[1]), estimate, learner.metric, self.mdp, source.is_exact)
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array.copy())

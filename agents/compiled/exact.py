@@ -20,7 +20,7 @@ from pgtorch.objectives.fused import (
 )
 from pgtorch.objectives.protocol import Returns
 from pgtorch.solver import WELL_CONDITIONED
-from pgtorch.solver.choice import is_eliminated
+from pgtorch.solver.choice import Method, method_for
 from pgtorch.solver.graph import always_ends, reaches_several_classes
 from pgtorch.solver.ordering import analyse
 from pgtorch.solver.tape import Tape, play_tape, tape_of
@@ -43,11 +43,11 @@ class ByFronts(NamedTuple):
 def exact_source(mdp: TabularMDP, returns: Returns) -> tuple[Any, int, float] | None:
     """A source, the size of its scratch space and its work for each update; None if no kernel takes this problem."""
     gamma, task, table = returns.gamma, returns.task(mdp), mdp.table
-    if not is_eliminated(mdp, gamma):
+    if method_for(mdp, gamma) is not Method.ELIMINATION:
         return None
     if gamma <= WELL_CONDITIONED and not task.restarts and (tape := mdp.derived(tape_of)):
         outcomes = mdp.pair.astype(np.uint32), mdp.head.astype(np.uint32), gamma * table.probability
-        source = ByTape(tape, *outcomes, mdp.expected(table.reward), gamma)
+        source = ByTape(tape, *outcomes, mdp.mean_rewards, gamma)
         return source, tape.size + mdp.n_states + 1, len(tape.targets) + 10 * len(mdp.pair)
     if returns.long_run and reaches_several_classes(mdp):
         return None
@@ -116,7 +116,7 @@ def by_fronts(
     metric = find_visits(problem, space, weights)
     if long_run and not np.isnan(metric):
         anchor(problem, step.pi, space)
-    find_action_values(problem, space, step.advantages)
+    find_action_values(problem, space, step.advantages, 1.0)
     for s in range(len(step.pi)):
         step.occupancy[s] = source.scale * space.visits[s]
     _by_the_theorem(step)

@@ -29,6 +29,7 @@ class BySampling(NamedTuple):
     rate: float  # turns the estimate into one of r̄, or into 0
     episodes: int
     baseline: bool
+    has_bonus: bool
     keep: Array  # [B, O], and
     entries: Array  # [B, O, 2]: the alias tables of the outcomes
     levelled: Array  # [B, S, A]: the policy that they were made for
@@ -41,18 +42,22 @@ class BySampling(NamedTuple):
 
 
 @inner_kernel
-def _refresh(source: BySampling, member: int, pi: Array, tables: AliasTables, weights: Array) -> None:
-    """Bring the alias tables up to date in the states where `pi` has changed."""
+def _refresh(source: BySampling, member: int, pi: Array, tables: AliasTables, weights: Array) -> bool:
+    """Bring the alias tables up to date in the states where `pi` has changed, unless it is not finite."""
     (n_states, n), now, then = pi.shape, at(pi, 0), at(source.levelled, member * pi.size)
+    first, pair, probability = at(source.first, 0), at(source.pair, 0), at(source.probability, 0)
     for s in range(n_states):
-        changed = False
-        for a in range(s * n, s * n + n):
-            changed |= now[a] != then[a]
-            then[a] = now[a]
-        if changed:
-            for o in range(source.first[s], source.first[s + 1]):
-                at(weights, o)[0] = now[at(source.pair, o)[0]] * at(source.probability, o)[0]
-            level(tables, weights, s, s + 1)
+        a = s * n
+        while a < s * n + n and now[a] == then[a]:
+            a += 1
+        if a < s * n + n:
+            if np.isnan(now[a]):
+                return False
+            for o in range(first[s], first[s + 1]):
+                then[pair[o]] = share = now[pair[o]]
+                at(weights, o)[0] = share * probability[o]
+            level(tables, at(weights, 0), first[s], first[s + 1])
+    return True
 
 
 @inner_kernel
@@ -60,17 +65,16 @@ def by_sampling(
     source: BySampling, member: int, step: Step, weights: Array, bonus: Array, space: Array, detailed: bool
 ) -> float:
     (n_states, n), outcomes, running = step.pi.shape, len(source.pair), source.running[member]
-    paid, sums, total = space[:outcomes], space[outcomes:], 0.0
+    paid, sums = space[:outcomes], space[outcomes:]
     for entry in range(step.pi.size):
-        total += at(step.pi, entry)[0]
-        at(sums, 2 * entry)[0] = at(sums, 2 * entry)[1] = 0
-    if np.isnan(total):
-        return np.nan
+        at(sums, 2 * entry)[0] = at(sums, 2 * entry)[1] = at(step.gradient, entry)[0] = 0
     tables = AliasTables(source.first, source.keep[member], source.entries[member])
-    _refresh(source, member, step.pi, tables, paid)
-    for s in range(n_states):
+    if not _refresh(source, member, step.pi, tables, paid):
+        return np.nan
+    for s in range(n_states if source.has_bonus else 0):
         for o in range(source.first[s], source.first[s + 1]):
             at(paid, o)[0] = at(source.reward, o)[0] + bonus[s]
+    paid = paid if source.has_bonus else source.reward
     seed = source.seeds[member, step.update - source.first_update]
     walk = Walk(tables, source.following, source.start, source.restart, source.restarts, seed)
     center = running[n_states, 0] / max(running[n_states, 1], 1e-200)
@@ -85,8 +89,8 @@ def by_sampling(
         for a in range(n):
             returns += own[2 * a]
             visits += own[2 * a + 1]
-        baseline = running[s, 0] / max(running[s, 1], 1e-200) if source.baseline else 0.0
-        for a in range(n):
+        baseline = running[s, 0] / max(running[s, 1], 1e-200) if source.baseline and visits else 0.0
+        for a in range(n if visits else 0):
             gradient[a] = share * (own[2 * a] - baseline * own[2 * a + 1] - pi[a] * (returns - baseline * visits))
         running[s, 0], running[s, 1] = MEMORY * running[s, 0] + share * returns, MEMORY * running[s, 1] + share * visits
         step.occupancy[s] = share * visits

@@ -49,10 +49,10 @@ class _Sampling(Source):
         kernel = BySampling(
             *(*world, walk.start, walk.restart, walk.restarts),
             *(trace.fades(), returns.gamma, trace.decay, trace.weight / estimator.episodes),
-            *(returns.long_run / returns.scale, estimator.episodes, estimator.baseline),
+            *(returns.long_run / returns.scale, estimator.episodes, estimator.baseline, returns.entropy != 0),
             keep=np.empty((size, outcomes), np.uint64),
             entries=np.empty((size, outcomes, 2), np.uint32),
-            levelled=np.full((size, *mdp.mask.shape), np.nan),
+            levelled=np.zeros((size, *mdp.mask.shape)),
             trails=np.empty((size, trace.horizon, LANES), np.uint32),
             cursors=np.empty((size, 4, LANES), np.int64),
             counts=np.zeros((size, 8), np.int64),

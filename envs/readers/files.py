@@ -16,6 +16,7 @@ from pgtorch.mdp import Grid, TabularMDP
 
 MAX_MAP_BYTES = 64 * 2**20
 MAX_ARRAY_BYTES = 4 * 2**30  # once unpacked and widened to float64
+_MOST_COMPRESSED = 5_000_000  # outcomes; past this, compressing takes longer than a run's first updates
 
 _ARRAYS = ("transitions", "rewards", "initial", "terminal")
 _OUTCOMES = ("state", "action", "probability", "next_state", "reward", "terminated", "initial")
@@ -42,7 +43,7 @@ def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
     if mdp.captions != ("state", "action"):
         arrays.update(captions=mdp.captions)
     with replacing(Path(path)) as file:
-        np.savez_compressed(file, **arrays)
+        (np.savez_compressed if len(mdp.pair) <= _MOST_COMPRESSED else np.savez)(file, **arrays)
 
 
 def read_arrays(path: Path) -> TabularMDP:

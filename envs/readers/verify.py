@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from typing import Any, SupportsFloat
 
 import numpy as np
-from scipy.special import bdtr, bdtrc, chdtrc
 
 from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, step
 from pgtorch.mdp import TabularMDP
@@ -49,6 +48,8 @@ class Witness:
 
     def check_rates(self) -> None:
         """Raise if outcomes came at clearly other rates than the table's."""
+        from scipy.special import bdtr, bdtrc, chdtrc  # slow to load, and our own worlds need no check
+
         pooled, freedom, worst = 0.0, 0, (0.0, "")
         for pair, counts in self._seen.items():
             listed, n = self._listed[pair], counts.total()

@@ -1,8 +1,10 @@
 """Checks and graph searches need plain arrays, even when a tensor is on a GPU or inside `torch.func`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -86,14 +88,19 @@ def on_host(function: Callable[..., tuple[Array, ...]], *tensors: Tensor) -> tup
 
 def gathered(tensor: Tensor) -> Array:
     """The values of a tensor, behind a first axis that runs over the hidden batch of `vmap`, if any."""
-    found: list[Array] = []
-
-    def keep(array: Array) -> tuple[Array, ...]:
-        found.append(array)
-        return ()
-
-    on_host(keep, tensor[None])
-    return found[0]
+    functorch, plain, axes = torch._C._functorch, tensor, list(range(tensor.ndim))
+    while functorch.is_functorch_wrapped_tensor(plain):
+        if functorch.is_batchedtensor(plain):
+            axes = [axis + (axis >= functorch.maybe_get_bdim(plain)) for axis in axes]
+        plain = functorch.get_unwrapped(plain)
+    with torch._C._DisableFuncTorch():
+        array = plain.numpy(force=True)
+    hidden = math.prod(size for axis, size in enumerate(array.shape) if axis not in axes)
+    return (
+        np.moveaxis(array, axes, range(-len(axes), 0)).reshape(hidden, *tensor.shape)
+        if array.ndim > len(axes)
+        else array[None]
+    )
 
 
 def batched(cotangent: Tensor) -> bool:

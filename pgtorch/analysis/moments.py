@@ -126,8 +126,8 @@ def _cut(
     F = ωPᵀ and B = λPᵀ, the sum T_n = Σ_{t+k<n} Fᵗ d₀ rᵀ Bᵏ doubles: T_2n = Fⁿ T_n + T_n Bⁿ + (Σ_{t<n} Fᵗ d₀)
     (Σ_{k<n} rᵀ Bᵏ). So a horizon costs its logarithm.
     """
-    table, n = mdp.table, mdp.n_states
-    reward = torch.from_numpy(mdp.expected(table.reward))
+    n = mdp.n_states
+    reward = torch.from_numpy(mdp.mean_rewards)
     bonus = -entropy * (pi * log_policy(pi)).sum(-1)
     paid, moves = (pi * reward).sum(-1) + bonus - center, policy_transitions(mdp, pi).T
     power, steps = torch.eye(n, dtype=pi.dtype), 0  # (Pᵀ)^steps

@@ -51,7 +51,7 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
     if mdp is None or best is None or not knows(metric, "returns") or (returns := returns_of(metric)).entropy:
         return
     table, onward = mdp.table, ~mdp.terminated
-    rewards = mdp.expected(table.reward)
+    rewards = mdp.mean_rewards
     alive = reach(mdp.n_states, mdp.state[onward], mdp.next_state[onward], np.flatnonzero(table.initial)) >= 0
     if np.ptp(rewards[alive[:, None] & mdp.mask]) == 0 and (returns.long_run or not rewards.any() or onward.all()):
         warnings.warn("every step pays the same, so this metric cannot tell policies apart.", stacklevel=1)

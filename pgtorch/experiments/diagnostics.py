@@ -13,10 +13,11 @@ from pgtorch.entropy import entropies
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue
-from pgtorch.objectives.protocol import Objective
+from pgtorch.objectives.protocol import Objective, returns_of
 from pgtorch.policies import joined, trainable
 from pgtorch.records.settings import Settings
 from pgtorch.scale import norm
+from pgtorch.solver.choice import is_long_run_cheap
 
 Row: TypeAlias = dict[str, Any]
 #: The exact objective and its gradient, against which an estimate is judged.
@@ -25,6 +26,8 @@ Truth: TypeAlias = tuple[float, Array]
 
 def _or_none(metric: Objective, mdp: TabularMDP, pis: Tensor) -> list[Any]:
     """A metric that is not trained may be undefined, at γ = 1."""
+    if returns_of(metric).long_run and not is_long_run_cheap(mdp):
+        return [None] * len(pis)
     try:
         return metric(mdp, pis).tolist()
     except InputError:

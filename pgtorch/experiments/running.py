@@ -120,7 +120,7 @@ class _Group:
                     self._log(records, truths, applied=True)
                 if pictured and is_pictured(number):
                     self.writers[0].draw(number, records[0].pi)
-                yield self.updates
+                yield number
                 if stop() or time.monotonic() - saved > CHECKPOINT_SECONDS:
                     self._save()
                     saved = time.monotonic()

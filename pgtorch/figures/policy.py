@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
-from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
@@ -21,6 +20,7 @@ from pgtorch.envs.tabular import COLOURS, paint
 from pgtorch.errors import InputError, check_number
 from pgtorch.figures.style import PALETTE, shorten_ticks
 from pgtorch.mdp import Grid, TabularMDP
+from pgtorch.solver.choice import is_long_run_cheap
 from pgtorch.values import state_values, stationary_distribution
 
 _WALLS_UP_TO, _ARROWS_UP_TO, _NUMBERS_UP_TO = 130, 41, 8  # cells along the longer side
@@ -86,12 +86,18 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
     if mdp is None or alone:
         return panels.figure
     pi = one_policy(mdp, pi)
-    values, shares = values_or_nan(mdp, pi, gamma), stationary_distribution(mdp, pi).numpy()
+    values = values_or_nan(mdp, pi, gamma)
+    shares = stationary_distribution(mdp, pi).numpy() if is_long_run_cheap(mdp) else np.full(mdp.n_states, np.nan)
     for index, title, numbers in (1, f"Value v(s), γ = {gamma:.12g}", values), (2, "Share of time d(s)", shares):
-        axes = panels.add(index, title + ": undefined" * bool(np.isnan(numbers).all()), has_bar=False)
+        axes = panels.add(
+            index, title + (": undefined", ": too costly")[index - 1] * bool(np.isnan(numbers).all()), has_bar=False
+        )
         if grid is None:
-            edges = np.arange(len(numbers) + 1) - 0.5
-            axes.stairs(numbers, edges, fill=True, color=PALETTE[0], linewidth=0.5, edgecolor=PALETTE[0])
+            bins = np.unique(np.linspace(0, len(numbers), 2001).astype(int))  # each drawn from its least to its most
+            low, high = (side.reduceat(numbers, bins[:-1]) for side in (np.minimum, np.maximum))
+            style = {"color": PALETTE[0], "linewidth": 0.5, "edgecolor": PALETTE[0]}
+            axes.stairs(np.fmax(high, 0), bins - 0.5, baseline=np.fmin(low, 0), fill=True, **style)
+            axes.set_xlim(-0.5, len(numbers) - 0.5)
             _label(axes, mdp.captions[0], "")
         else:
             panels.colour_bar(_draw_numbers(axes, grid, numbers, shares=index == 2))
@@ -137,6 +143,8 @@ def _frame(axes: Axes, cells: Array) -> None:
 
 def _without_walls(field: Array, cells: Array) -> Array:
     """Walls a pixel wide would drown the colours, so each takes that of the nearest state."""
+    from scipy.ndimage import distance_transform_edt  # slow to load, and only large grids need it
+
     rows, columns = distance_transform_edt(cells == "#", return_distances=False, return_indices=True)
     return np.asarray(field[rows, columns])
 

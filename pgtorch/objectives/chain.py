@@ -56,7 +56,7 @@ class Chain:
         self.mdp, self.gamma, self.entropy = mdp, gamma, entropy
         self.graph = mdp.derived(graph_of)
         model = mdp.tensors()
-        self.solver = solver or system_for(mdp, pi, *model)
+        self.solver = solver or system_for(mdp, gamma, pi, *model)
         self.given = pi = pi.cpu() if self.solver.cpu_only else pi
         self.probability, self.reward, initial = (tensor.to(pi.device) for tensor in model)
         self.start = initial / initial.sum()

@@ -6,10 +6,11 @@ Its policy gradient theorem, with the discounted occupancy ρ_π(s) = Σ_t γᵗ
 
     ∇v̄_π = Σ_s ρ_π(s) Σ_a ∇π(a|s) q_π(s, a).
 
-Autograd finds that from the definition. `fused` is the same in one compiled call.
+Autograd finds that from the definition. `fused` is the same in one compiled call, and `textbook` by two solves.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,14 @@ from torch import Tensor
 
 from pgtorch.checks import checked, plain_policies, restore_batch
 from pgtorch.mdp import TabularMDP
+from pgtorch.objectives import textbook
 from pgtorch.objectives.chain import Chain
 from pgtorch.objectives.fused import fused, problem_of
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Optimum, Returns
-from pgtorch.objectives.shortcut import is_ordinary
+from pgtorch.objectives.quantities import VISITS, quantity
+from pgtorch.objectives.shortcut import is_ordinary, shortcut
+from pgtorch.solver.choice import Method, method_for
 from pgtorch.weights import Weights, fixed_weights
 
 
@@ -42,23 +46,40 @@ class Discounted:
             own = torch.as_tensor(weights if len(weights) == 1 else weights[members], device=values.device)
             return restore_batch(pi, (own * values).sum(-1))
 
-        if is_ordinary(mdp, pi) and not isinstance(weights, Tensor):
+        if not is_ordinary(mdp, pi) or isinstance(weights, Tensor):
+            return by_definition(pi)
+        if self._is_eliminated(mdp):
             return fused(mdp, pi, problem_of(mdp, self.gamma, self.entropy), weights, by_definition)
-        return by_definition(pi)
+        return shortcut(mdp, pi, partial(textbook.first_order, mdp, self.gamma, self.entropy, weights), by_definition)
+
+    def _is_eliminated(self, mdp: TabularMDP) -> bool:
+        return method_for(mdp, self.gamma) is Method.ELIMINATION
 
     def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
-        chain = self.chain(mdp, checked(mdp, pi))
-        start = torch.as_tensor(fixed_weights(mdp, self.weights, pi.shape[:-2]), device=chain.pi.device)
-        return restore_batch(pi, chain.occupancy(start.expand(len(chain.pi), -1))[:, :-1])
+        weights = fixed_weights(mdp, self.weights, pi.shape[:-2])
+
+        def by_definition(pi: Tensor) -> Tensor:
+            chain = self.chain(mdp, checked(mdp, pi))
+            start = torch.as_tensor(weights, device=chain.pi.device).expand(len(chain.pi), -1)
+            return restore_batch(pi, chain.occupancy(start)[:, :-1])
+
+        return quantity(mdp, pi, VISITS, self.gamma, by_definition, weights)
 
     def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
-        return restore_batch(pi, self.chain(mdp, plain_policies(mdp, pi)).advantages())
+        policies = plain_policies(mdp, pi)
+        if self._is_eliminated(mdp):
+            return restore_batch(pi, self.chain(mdp, policies).advantages())
+        found = textbook.advantages(mdp.snapshot(), self.gamma, self.entropy, policies.contiguous().numpy())
+        return restore_batch(pi, torch.from_numpy(found))
 
     def returns(self) -> Returns:
         return Returns(self.gamma, self.weights, self.entropy)
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
-        policy = iterate(mdp, Discounted(self.gamma, self.weights), mdp.mask)
-        if self.entropy:
-            policy = iterate_softly(mdp, self, mdp.mask, policy)
+        if not self._is_eliminated(mdp):
+            policy = torch.from_numpy(textbook.best_policy(mdp.snapshot(), self.gamma, self.entropy))
+        else:
+            policy = iterate(mdp, Discounted(self.gamma, self.weights), mdp.mask)
+            if self.entropy:
+                policy = iterate_softly(mdp, self, mdp.mask, policy)
         return Optimum(float(self(mdp, policy)), policy)

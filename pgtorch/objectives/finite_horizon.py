@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import logsumexp, softmax
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -125,7 +124,8 @@ class FiniteHorizon:
             following = np.append(values, values @ table.initial if mdp.restarts else 0.0)
             q = np.where(mdp.mask, mdp.expected(table.reward + self.gamma * following[mdp.head]), -np.inf)
             if self.entropy:
-                pi[:], values = softmax(q / self.entropy, -1), self.entropy * logsumexp(q / self.entropy, -1)
+                logits = torch.from_numpy(q / self.entropy)
+                pi[:], values = logits.softmax(-1).numpy(), self.entropy * logits.logsumexp(-1).numpy()
             else:
                 pi[np.arange(len(q)), q.argmax(-1)], values = 1, q.max(-1)
         return Optimum(float(_plain(fixed_weights(mdp, self.weights))[0] @ values), torch.from_numpy(policy))
@@ -177,7 +177,7 @@ class _Theorem:
         self.totals = np.einsum("ksa->ks", tables)[..., None]
         self.pi = tables / self.totals
         self.logs = log_policy(torch.from_numpy(self.pi)).numpy() if metric.entropy else 0.0
-        self.pay = mdp.derived(_mean_rewards) - metric.entropy * self.logs
+        self.pay = mdp.mean_rewards - metric.entropy * self.logs
         rewards = np.zeros((len(tables), mdp.n_states + 1))
         rewards[:, :-1] = np.einsum("ksa,ksa->ks", self.pi, np.broadcast_to(self.pay, self.pi.shape))
         flows = metric.gamma * table.probability * self.pi.reshape(len(tables), -1)[:, mdp.pair]
@@ -230,7 +230,3 @@ class _Theorem:
         """∂J/∂π. At π = 0 the entropy's term is left out, as it is in the definition."""
         q = self._q() + self.metric.entropy * (self.pi <= NEGLIGIBLE) if self.metric.entropy else self._q()
         return np.asarray(self.occupancy[..., None] / self.totals * self._centred(q))
-
-
-def _mean_rewards(mdp: TabularMDP) -> Array:
-    return mdp.expected(mdp.table.reward)

@@ -181,8 +181,11 @@ def anchor(problem: Problem, pi: Array, space: Space) -> None:
 
 
 @lean_kernel
-def find_action_values(problem: Problem, space: Space, result: Array) -> None:
-    """q, up to a constant in each state, from the rewards in `values`. Near γ = 1 it never subtracts two values."""
+def find_action_values(problem: Problem, space: Space, result: Array, pay: float) -> None:
+    """q from the rewards in `values`, and `pay` times the outcomes' own.
+
+    Near γ = 1 it is up to a constant in each state, and never subtracts two values.
+    """
     tree, gamma, values, gain = problem.tree, problem.gamma, space.values, 0.0
     for s in range(len(result) if len(problem.roots) else 0):
         gain += space.visits[s] * values[s]
@@ -199,7 +202,7 @@ def find_action_values(problem: Problem, space: Space, result: Array) -> None:
         q[entry] = 0
     for o in range(len(problem.pair)):
         step = link_difference(tree, space.rows, o) if gamma > WELL_CONDITIONED else x[head[o]]
-        q[pair[o]] += probability[o] * (paid[o] + gamma * step)
+        q[pair[o]] += probability[o] * (pay * paid[o] + gamma * step)
 
 
 @lean_kernel
@@ -232,7 +235,7 @@ def _evaluate(problem: Problem, pi: Array, weights: Array, value: Array, gradien
         if factorise(problem, pi[member], space, root, 0.0):
             value[member] = find_visits(problem, space, weights[member % len(weights)])
         if len(gradient) and not math.isnan(value[member]):
-            find_action_values(problem, space, gradient[member])
+            find_action_values(problem, space, gradient[member], 1.0)
             to_gradient(pi[member], space.visits, problem.entropy, gradient[member])
 
 

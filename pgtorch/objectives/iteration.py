@@ -14,7 +14,7 @@ from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.chain import Chain, Comparison
 from pgtorch.objectives.improvement import improve, moves_of
 
-_MAX_ITERATIONS = 10_000
+MAX_ITERATIONS = 10_000
 
 
 class Criterion(Protocol):
@@ -36,7 +36,7 @@ def _compare(chain: Chain, allowed: Array) -> tuple[Comparison | None, Compariso
 def iterate(mdp: TabularMDP, criterion: Criterion, allowed: Array, first: Array | None = None) -> Tensor:
     """The best deterministic policy among the `allowed` actions [S, A], starting from the actions `first` [S]."""
     moves = moves_of(mdp)
-    actions = np.where(allowed, mdp.expected(mdp.table.reward), -np.inf).argmax(-1) if first is None else first
+    actions = np.where(allowed, mdp.mean_rewards, -np.inf).argmax(-1) if first is None else first
 
     def improved(by: Comparison | None, gamma: float) -> bool:
         if by is None:
@@ -46,7 +46,7 @@ def iterate(mdp: TabularMDP, criterion: Criterion, allowed: Array, first: Array 
         return improve(moves, advantage, by.values.numpy().ravel(), gamma, actions)
 
     best, seen = (-np.inf, actions.copy()), set()
-    for _ in range(_MAX_ITERATIONS):
+    for _ in range(MAX_ITERATIONS):
         before = actions.copy()
         seen.add(hash(before.tobytes()))
         pi = one_hot(torch.from_numpy(before), mdp.n_actions).double()
@@ -57,14 +57,14 @@ def iterate(mdp: TabularMDP, criterion: Criterion, allowed: Array, first: Array 
             if (value := float(criterion(mdp, pi))) == best[0] and np.array_equal(before, best[1]):
                 return pi
             best = (value, before) if value > best[0] else best
-    raise RunError(f"policy iteration did not settle in {_MAX_ITERATIONS:,} steps.")
+    raise RunError(f"policy iteration did not settle in {MAX_ITERATIONS:,} steps.")
 
 
 def iterate_softly(mdp: TabularMDP, criterion: Criterion, allowed: Array, pi: Tensor) -> Tensor:
     """π ← softmax(q / τ), which is Newton's method on the soft Bellman equation."""
     record, stalled = -torch.inf, 0
     usable = torch.from_numpy(allowed).any(-1, True)
-    for _ in range(_MAX_ITERATIONS):
+    for _ in range(MAX_ITERATIONS):
         chain = criterion.chain(mdp, pi[None])
         by_gain, by_value = _compare(chain, allowed)
         best = by_value.advantage[0].amax(-1, True)
@@ -81,4 +81,4 @@ def iterate_softly(mdp: TabularMDP, criterion: Criterion, allowed: Array, pi: Te
             if stalled == 10:
                 return pi
         pi = following
-    raise RunError(f"soft policy iteration did not settle in {_MAX_ITERATIONS:,} steps.")
+    raise RunError(f"soft policy iteration did not settle in {MAX_ITERATIONS:,} steps.")

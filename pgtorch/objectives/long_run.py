@@ -27,6 +27,7 @@ from pgtorch.objectives.discounted import Discounted
 from pgtorch.objectives.fused import fused, problem_of
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.quantities import VISITS, quantity
 from pgtorch.objectives.shortcut import is_ordinary
 from pgtorch.objectives.undiscounted import UndiscountedChain
 from pgtorch.solver.graph import reaches_several_classes
@@ -56,7 +57,11 @@ class LongRun:
         return rate if self.scale == 1 else rate * self.scale
 
     def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
-        return restore_batch(pi, LongRunChain(mdp, checked(mdp, pi)).distribution()[:, :-1] * self.scale)
+        def by_definition(pi: Tensor) -> Tensor:
+            return restore_batch(pi, LongRunChain(mdp, checked(mdp, pi)).distribution()[:, :-1])
+
+        shares = quantity(mdp, pi, VISITS, None, by_definition)
+        return shares if self.scale == 1 else shares * self.scale
 
     def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         return restore_batch(pi, self.chain(mdp, plain_policies(mdp, pi)).advantages())

@@ -74,7 +74,7 @@ class _Program:
     def __init__(self, mdp: TabularMDP, metric: Objective, costs: Array, limits: Array) -> None:
         self.mdp, self.metric = mdp, metric
         worlds = [mdp, *(mdp.replace(rewards=cost) for cost in costs)]
-        self.signals = np.stack([world.expected(world.table.reward) for world in worlds])
+        self.signals = np.stack([world.mean_rewards for world in worlds])
         self.signals[0] *= -1
         self.policies: list[Tensor] = []
         self.occupancies: list[Array] = []

@@ -49,38 +49,43 @@ class Credit(NamedTuple):
 def alias_tables(first: Array, weights: Array) -> AliasTables:
     """Tables that give each of their entries in proportion to its weight, and never one of weight 0."""
     tables = AliasTables(first, np.empty(len(weights), np.uint64), np.empty((len(weights), 2), np.uint32))
-    level(tables, weights.copy(), 0, len(first) - 1)
+    _level_all(tables, weights.copy())
     return tables
 
 
 @lean_kernel
-def level(tables: AliasTables, keep: Array, first: int, stop: int) -> None:
-    """Fill these tables from the weights `keep`. A heavy slot tops each light one up, and may become light itself."""
-    entries = tables.entries
-    for k in range(first, stop):
-        low, high = tables.first[k], tables.first[k + 1]
-        total, heaviest = 0.0, low
-        for i in range(low, high):
-            total, heaviest = total + keep[i], i if keep[i] > keep[heaviest] else heaviest
-        for i in range(low, high):
-            keep[i] *= (high - low) / total
-            entries[i, 0], entries[i, 1] = i, heaviest  # which takes what rounding leaves over
-        heavy = low
-        for i in range(low, high):
-            light = i
-            while keep[light] < 1:
-                while heavy < high and keep[heavy] < 1:
-                    heavy += 1
-                if heavy == high:
-                    break
-                entries[light, 1] = heavy
-                keep[heavy] -= 1 - keep[light]
-                if heavy > i:  # the outer loop has yet to come to it
-                    break
-                light = heavy
-        for i in range(low, high):
-            tables.keep[i] = keep[i] * 2.0**64 if 0 < keep[i] < 1 else 0
-            entries[i, 1] = i if keep[i] >= 1 else entries[i, 1]
+def _level_all(tables: AliasTables, weights: Array) -> None:
+    for k in range(len(tables.first) - 1):
+        level(tables, at(weights, 0), tables.first[k], tables.first[k + 1])
+
+
+@inner_kernel
+def level(tables: AliasTables, keep: Pointer, low: int, high: int) -> None:
+    """Fill these slots from the weights `keep`. A heavy slot tops each light one up, and may become light itself."""
+    entries, chances, total, heaviest = at(tables.entries, 0), at(tables.keep, 0), 0.0, low
+    for i in range(low, high):
+        total += keep[i]
+        heaviest = i if keep[i] > keep[heaviest] else heaviest
+    scale = (high - low) / total
+    for i in range(low, high):
+        keep[i] *= scale
+        entries[2 * i], entries[2 * i + 1] = i, heaviest  # which takes what rounding leaves over
+    heavy = low
+    for i in range(low, high):
+        light = i
+        while keep[light] < 1:
+            while heavy < high and keep[heavy] < 1:
+                heavy += 1
+            if heavy == high:
+                break
+            entries[2 * light + 1] = heavy
+            keep[heavy] -= 1 - keep[light]
+            if heavy > i:  # the outer loop has yet to come to it
+                break
+            light = heavy
+    for i in range(low, high):
+        chances[i] = keep[i] * 2.0**64 if 0 < keep[i] < 1 else 0
+        entries[2 * i + 1] = i if keep[i] >= 1 else entries[2 * i + 1]
 
 
 @inner_kernel

@@ -13,6 +13,15 @@ MAX_STATES = 2000
 _MAX_WIDE_STATES = 1000  # with a separate exponent, autograd keeps 5 S³ bytes
 
 
+def check_size(n_states: int, wide: bool = False) -> None:
+    if n_states > (limit := _MAX_WIDE_STATES if wide else MAX_STATES):
+        raise InputError(
+            f"this chain has {n_states:,} states, and the dense solver takes up to {limit:,}"
+            f"{' where visits leave the range of float64' if wide else ''}. Use CPU tensors with "
+            "`backward` or `torch.autograd.grad`, and a batch in place of `vmap`."
+        )
+
+
 class DenseSystem(System):
     """State reduction in the order of the nodes."""
 
@@ -20,13 +29,8 @@ class DenseSystem(System):
         super().__init__(mdp, choice, chance, wide)
         graph = self.graph
         self.wide = wide is not None and bool(gathered(wide).any())
-        n, limit = graph.size, _MAX_WIDE_STATES if self.wide else MAX_STATES
-        if n - 1 > limit:
-            raise InputError(
-                f"this chain has {n - 1:,} states, and the dense solver takes up to {limit:,}"
-                f"{' where visits leave the range of float64' if self.wide else ''}. Use CPU tensors with "
-                "`backward` or `torch.autograd.grad`, and a batch in place of `vmap`."
-            )
+        check_size(mdp.n_states, self.wide)
+        n = graph.size
         weights = Scaled.of(choice, self.wide) * Scaled.of(chance, self.wide)
         places = torch.as_tensor(graph.tail * (n + 1) + graph.head, device=choice.device)
         links = weights.collect(places, n * (n + 1)).map(lambda flat: flat.unflatten(-1, (n, n + 1)))

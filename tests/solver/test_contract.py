@@ -4,15 +4,18 @@ import math
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
+from pgtorch.solver.choice import Method, method_for, system_for
+from pgtorch.solver.iterative import solve_certified
 from pgtorch.solver.system import System
 
 import oracle
-from support import close, corridor, from_rows, markov_chain, random_logits, random_mdp, tensor, uniform
+from support import close, corridor, from_rows, markov_chain, masked, random_logits, random_mdp, tensor, uniform
 
 
 class Compiled:
@@ -272,3 +275,70 @@ def test_a_bad_policy_is_named(path, grid):
     pi[7, 2] = 0.1
     with pytest.raises(pg.InputError, match=r"sums to 0\.9 in state 7"):
         path.call(lambda pi: pg.average_value(grid, pi, 0.9), pi)
+
+
+@pytest.fixture(params=[Method.LAPACK, Method.ITERATION])
+def forced(request, monkeypatch):
+    """The methods that only large worlds get, on small ones."""
+    for module in ("solver.choice", "objectives.discounted", "objectives.textbook", "objectives.quantities"):
+        monkeypatch.setattr(f"pgtorch.{module}.method_for", lambda mdp, gamma: request.param)
+    monkeypatch.setattr("pgtorch.objectives.discounted.fused", None)
+    return request.param
+
+
+@pytest.mark.parametrize("gamma", [0.0, 0.9, 0.999])
+@pytest.mark.parametrize(("ending", "entropy", "sigma"), [(0, 0, 1), (0.2, 0.5, 5), (0, 0, 40)])
+def test_lapack_and_iteration_meet_their_bound(forced, gamma, ending, entropy, sigma):
+    mdp = masked(random_mdp(3, 12, 3, 2, ending), 0)
+    logits, metric = (
+        random_logits(mdp, 2, sigma).masked_fill(~mdp.allowed, -math.inf),
+        pg.AverageValue(gamma, entropy=entropy),
+    )
+    value, gradient, values, visits = oracle.discounted(random_mdp(3, 12, 3, 2, ending), logits, gamma, entropy)
+    bound, pi = 1e-14 / (1 - gamma) * float(values.abs().max()), logits.softmax(-1)
+    close(metric(mdp, pi), value, bound)
+    close(Compiled().grad(by_logits(metric, mdp), logits), gradient, bound / (1 - gamma))
+    close(pg.discounted_occupancy(mdp, pi, gamma), visits, 1e-14 / (1 - gamma) ** 2)
+    best = pg.optimum(mdp, metric)
+    excess = pg.advantages(mdp, best.policy, metric) - entropy * (
+        best.policy.log() + torch.special.entr(best.policy).sum(-1, True)
+    )
+    assert excess[mdp.allowed & ((best.policy > 0) | (entropy == 0))].nan_to_num(0).max() < 1e-9
+
+
+def test_their_higher_derivatives(forced):
+    mdp = random_mdp(1, 4, 2, 3, 0.2)
+    for function in (pg.average_value, pg.state_values, pg.discounted_occupancy):
+        by_logit = lambda logits: function(mdp, logits.softmax(-1), 0.9)  # noqa: B023, E731
+        assert torch.autograd.gradcheck(
+            by_logit, logits := random_logits(mdp).requires_grad_(), check_batched_grad=True
+        )
+        assert torch.autograd.gradgradcheck(by_logit, logits)
+
+
+def test_iteration_certifies_a_long_cycle():
+    n = 3000
+    ring = scipy.sparse.csr_array((np.full(n, 0.999), (np.arange(n), np.roll(np.arange(n), -1))))
+    close(solve_certified(ring, np.eye(1, n, n - 1)[0]), 0.999 ** np.arange(n)[::-1].copy() / (1 - 0.999**n), 1e-11)
+
+
+@pytest.mark.parametrize(
+    ("world", "options", "gamma", "method"),
+    [
+        ("Garnet", {"n_states": 3000}, 0.99, Method.ITERATION),
+        ("Garnet", {"n_states": 3000}, 0.9995, Method.ELIMINATION),
+        ("Garnet", {"n_states": 150, "branching": 100}, 0.9, Method.LAPACK),
+        ("GridWorld", {"layout": ["." * 200] * 200, "slip": 0.1}, 0.9, Method.ELIMINATION),
+        ("GridWorld", {"layout": "maze", "size": 201}, 0.9, Method.ELIMINATION),
+    ],
+)
+def test_the_method_suits_the_shape(world, options, gamma, method):
+    assert method_for(pg.make_mdp(f"pgtorch/{world}-v0", options), gamma) is method
+
+
+def test_under_a_transform_a_discount_takes_lapack(grid):
+    chosen = []
+    torch.vmap(lambda pi: chosen.extend(system_for(grid, gamma, pi).__name__ for gamma in (0.999, 0.9991)) or pi)(
+        torch.ones(1)
+    )
+    assert chosen == ["LapackSystem", "DenseSystem"]

@@ -116,7 +116,7 @@ def test_a_factor_that_cannot_fit_is_refused_with_its_size(monkeypatch):
     monkeypatch.setattr(ordering, "memory_limit", lambda: 10**9)
     mdp = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 30_000})
     with pytest.raises(pg.InputError, match=r"about \d\d GB"):
-        pg.average_value(mdp, uniform(mdp), 0.9)
+        pg.average_value(mdp, uniform(mdp), 0.9995)
 
 
 def test_a_large_tree_is_not_refused(monkeypatch):

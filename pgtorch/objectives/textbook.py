@@ -1,0 +1,120 @@
+"""The discounted objective by the textbook's two linear solves, in NumPy, where `method_for` prefers them.
+
+v = r_π + γ P_π v,    ρ = d + γ P_πᵀ ρ,    ∂v̄/∂π(a|s) = ρ(s) (q(s, a) − v(s)).
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+import torch
+
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.threads import serial_blas, spread
+from pgtorch.checks import checked
+from pgtorch.entropy import entropies
+from pgtorch.errors import RunError
+from pgtorch.mdp import TabularMDP
+from pgtorch.objectives.fused import to_gradient
+from pgtorch.objectives.iteration import MAX_ITERATIONS
+from pgtorch.solver.choice import Method, method_for
+from pgtorch.solver.iterative import RESIDUAL, solve_certified
+
+
+def _moves(mdp: TabularMDP) -> Any:
+    """P [S·A, S + 1]."""
+    table, shape = mdp.table, (mdp.mask.size, mdp.n_states + 1)
+    index = np.int32 if len(mdp.pair) < 2**31 else np.int64
+    moves = scipy.sparse.csr_array((table.probability, mdp.head.astype(index), table.starts.astype(index)), shape=shape)
+    return moves.toarray() if method_for(mdp, 0.0) is Method.LAPACK else moves
+
+
+class Solution:
+    """`values` and `q` for one policy and, given `weights`, its `visits`."""
+
+    def __init__(self, mdp: TabularMDP, pi: Array, gamma: float, entropy: float, weights: Array | None = None) -> None:
+        moves, rewards, n = mdp.derived(_moves), mdp.mean_rewards, mdp.n_states
+        pi = pi / np.einsum("sa->s", pi)[:, None]
+        paid = np.einsum("sa,sa->s", pi, rewards) + (
+            entropy * entropies(torch.from_numpy(pi)).numpy() if entropy else 0
+        )
+        vectors = [np.append(vector, 0.0) for vector in (paid, weights) if vector is not None]
+        with serial_blas:
+            following = (_by_lapack if isinstance(moves, np.ndarray) else _by_iteration)(moves, pi, gamma, vectors)
+        self.values, self.visits = vectors[0][:n], vectors[-1][:n]
+        self.q = rewards + gamma * following.reshape(pi.shape)
+
+
+def _by_iteration(moves: Any, pi: Array, gamma: float, vectors: list[Array]) -> Any:
+    """Solve for the values, and any visits, in place. Returns each pair's mean next value."""
+    flows = np.repeat(gamma * pi.ravel(), np.diff(moves.indptr))
+    flows *= moves.data
+    starts = np.append(moves.indptr[:: pi.shape[1]], moves.indptr[-1:])
+    chain = scipy.sparse.csr_array((flows, moves.indices, starts), shape=(len(pi) + 1,) * 2)
+
+    def task(first: int, stop: int) -> None:
+        for k in range(first, stop):
+            vectors[k] = solve_certified(chain, vectors[k], k == 1, 1 / (1 - gamma))
+
+    spread(task, len(vectors), 100 * len(flows))
+    return moves @ vectors[0]
+
+
+def _by_lapack(moves: Array, pi: Array, gamma: float, vectors: list[Array]) -> Any:
+    """The same for dense moves. Products go state by state, so that threads change no bit."""
+    n = len(pi)
+    moves, shares = moves.reshape(n, -1, n + 1), -gamma * pi[:, None]
+    matrix, following = np.zeros((n + 1, 1, n + 1)), np.empty(pi.shape)
+
+    def assemble(first: int, stop: int) -> None:
+        np.matmul(shares[first:stop], moves[first:stop], out=matrix[first:stop])
+
+    def look_ahead(first: int, stop: int) -> None:
+        np.matmul(moves[first:stop], vectors[0], out=following[first:stop])
+
+    spread(assemble, n, moves[0].size / 2)
+    matrix.flat[:: n + 2] += 1
+    factors = scipy.linalg.lu_factor(matrix[:, 0].T, overwrite_a=True, check_finite=False)
+    vectors[:] = [scipy.linalg.lu_solve(factors, vector, 1 - k, check_finite=False) for k, vector in enumerate(vectors)]
+    spread(look_ahead, n, moves[0].size / 2)
+    return following
+
+
+def first_order(
+    mdp: TabularMDP, gamma: float, entropy: float, weights: Array, pi: Array, differentiate: bool
+) -> tuple[Array, Array]:
+    checked(mdp, torch.from_numpy(pi))
+    value, gradient = np.empty(len(pi)), np.empty(pi.shape)
+    for member, table in enumerate(pi):
+        start = weights[member % len(weights)]
+        solution = Solution(mdp, table, gamma, entropy, start if differentiate else None)
+        value[member], gradient[member] = (start * solution.values).sum(), solution.q
+        if differentiate:
+            to_gradient(table, solution.visits, entropy, gradient[member])
+    return value, gradient * mdp.mask
+
+
+def advantages(mdp: TabularMDP, gamma: float, entropy: float, pi: Array) -> Array:
+    result = np.empty(pi.shape)
+    for table, own in zip(pi, result, strict=True):
+        own[:] = Solution(mdp, table, gamma, entropy).q
+        to_gradient(table, np.ones(len(table)), 0.0, own)
+    return np.asarray(result * mdp.mask)
+
+
+def best_policy(mdp: TabularMDP, gamma: float, entropy: float) -> Array:
+    """Policy iteration, or its soft form, until no state gains more than the solver's own error."""
+    pi = mdp.mask / mdp.mask.sum(-1, keepdims=True)
+    for iteration in range(MAX_ITERATIONS):
+        solution = Solution(mdp, pi, gamma, entropy)
+        q = np.where(mdp.mask, solution.q, -np.inf)
+        top = q.max(-1, keepdims=True)
+        greedy = np.exp((q - top) / entropy) if entropy else np.arange(mdp.n_actions) == q.argmax(-1)[:, None]
+        rise = top[:, 0] + entropy * np.log(greedy.sum(-1)) - solution.values
+        better = rise > 10 * RESIDUAL * np.abs(solution.values).max()
+        changed = better | bool(entropy or not iteration)  # a tie keeps its action, or it might go round for ever
+        pi[changed] = greedy[changed] / greedy[changed].sum(-1, keepdims=True)
+        if iteration and not better.any():
+            return np.asarray(pi)
+    raise RunError(f"policy iteration did not settle in {MAX_ITERATIONS:,} steps.")
