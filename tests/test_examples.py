@@ -64,6 +64,18 @@ def test_primal_dual_iterates_average_to_the_constrained_optimum():
     close(*example("constrained", updates=1900), 0, 0.05)
 
 
+def test_the_rates_of_convergence():
+    plain, soft, natural = example("rates", updates=10**6).values()
+    logits, rewards = np.zeros(3), np.array([1, 0.9, 0.1])
+    for _ in range(10**4):
+        pi = np.exp(logits) / np.exp(logits).sum()
+        logits += 0.4 * pi * (rewards - pi @ rewards)
+    close([1e4 * plain[10**4], 1e4 * (1 - np.exp(logits) @ rewards / np.exp(logits).sum())], 1.6890986, 1e-7)
+    close(1e6 * plain[10**6], 5 / 3, 1e-3)
+    close(natural[100], 0.1 / (1 + math.exp(0.4 * 0.1 * 100)))  # the logits are 0.4 t times the rewards
+    assert soft[100_000] < 1e-14
+
+
 def test_the_log_barriers_optimum():
     """At the optimum r(a) + (0.1 / 3) / π(a) is the same for each arm, and π sums to 1."""
     rewards = np.array([1, 0.9, 0.1])
