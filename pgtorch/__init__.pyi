@@ -5,12 +5,15 @@ from pgtorch.agents.own_rule import CompiledUpdate as CompiledUpdate
 from pgtorch.agents.sampled import Reinforce as Reinforce
 from pgtorch.agents.stepped import EnvReinforce as EnvReinforce
 from pgtorch.analysis.bias import check_estimator as check_estimator
+from pgtorch.analysis.moments import actor_critic_moments as actor_critic_moments
 from pgtorch.analysis.moments import reinforce_moments as reinforce_moments
+from pgtorch.analysis.td import td_fixed_point as td_fixed_point
 from pgtorch.envs.readers.files import save_mdp as save_mdp
 from pgtorch.envs.readers.sources import make_mdp as make_mdp
 from pgtorch.envs.tabular import TabularEnv as TabularEnv
 from pgtorch.errors import InputError as InputError
 from pgtorch.errors import RunError as RunError
+from pgtorch.estimators.actor_critic import actor_critic as actor_critic
 from pgtorch.estimators.protocol import Estimate as Estimate
 from pgtorch.estimators.protocol import exact as exact
 from pgtorch.estimators.reinforce import reinforce as reinforce

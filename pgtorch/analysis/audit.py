@@ -25,6 +25,7 @@ from pgtorch.weights import fixed_weights
 
 BATCHES = 100
 _RESAMPLES = 1000
+_MOST_STEPPED = 1e8  # horizon × states × logits; the exact variance then takes seconds
 _ROUNDING = 1e-11  # a gradient under this share of the terms that cancel in it has fewer than five good digits
 
 
@@ -44,7 +45,7 @@ class Finding:
     horizon: int
     bias: float
     angle: float  # degrees between the mean and the gradient
-    variance: float | None  # None where there is no closed form
+    variance: float | None  # None where it would take too long
     endless_bias: float | None  # with no horizon; None if that diverges
     sampled_bias: Sampled
     sampled_angle: Sampled
@@ -84,7 +85,8 @@ def examine(
     mdp, metric = mdp.snapshot(unit), replace(metric, entropy=metric.entropy / unit)
     options = {name: value / unit if name in ("baseline", "center") else value for name, value in options.items()}
     horizon, each = options.get("horizon", default_horizon(metric)), math.ceil(episodes / BATCHES)
-    mean = reinforce_moments(mdp, pi, metric, **options).mean.numpy().ravel()
+    moments = reinforce_moments(mdp, pi, metric, **options)
+    mean = moments.mean.numpy().ravel()
     truth = logit_gradient(lambda pi: metric(mdp, pi), pi).ravel()
     tries, terms = _tries_and_terms(mdp, pi, metric)
     if (size := float(np.linalg.norm(truth))) <= max(_ROUNDING * terms, 1e-100):
@@ -93,9 +95,12 @@ def examine(
     with suppress(InputError):
         endless = reinforce_moments(mdp, pi, metric, **{**options, "horizon": math.inf})
         endless_bias = float(np.linalg.norm(endless.mean.numpy().ravel() / size - truth))
-        # The closed form is for no horizon, so it holds only where the horizon makes no difference.
-        if np.linalg.norm(endless.mean.numpy().ravel() / size - mean) < 1e-4:
+        # Where the horizon makes no difference, solving is quicker than stepping through it.
+        if np.linalg.norm(endless.mean.numpy().ravel() / size - mean) < 1e-7:
             variance = float(endless.total_variance) / size**2
+    if variance is None and horizon * mdp.n_states * pi.numel() < _MOST_STEPPED:
+        with suppress(InputError):
+            variance = float(moments.total_variance) / size**2
 
     def estimate(batch: Tensor) -> Tensor:
         return reinforce(mdp, batch, metric, episodes=each, generator=generator, **options)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.significance import p_value_above_zero
+from pgtorch.arrays import as_array, shaped
 from pgtorch.checks import one_policy
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.estimators.protocol import Estimator, estimate, exact
@@ -92,13 +93,15 @@ def check_estimator(
     confidence: float = 0.999,
     tolerance: float = 1e-5,
     generator: torch.Generator | None = None,
+    expected: Any = None,
 ) -> BiasCheck:
     """Test whether the mean of `estimator`'s gradient, by tabular logits, is the exact gradient.
 
     Half of the `samples` calls choose the most suspicious direction. The other half, which are independent of
     that choice, give one test along it, so an unbiased estimator fails with chance at most about 1 − `confidence`
     however many logits there are. A relative bias under `tolerance` is allowed. The default generator is seeded.
-    An estimator that learns is judged as it stands, and is left unchanged.
+    An estimator that learns is judged as it stands, and is left unchanged. To test an estimator that is
+    meant to be biased, give the mean that it should have as `expected`, shaped like `pi`.
     """
     pi, half = one_policy(mdp, pi, is_timed(metric)), check_count("samples", samples, 20) // 2
     confidence = check_number("confidence", confidence, 0.5, 1)
@@ -107,6 +110,8 @@ def check_estimator(
     check_objective(metric)
     truth = logit_gradient(lambda pi: estimate(exact, mdp, pi, metric, None).objective, pi)
     rounding = _rounding(partial(metric, mdp), pi, truth)
+    if expected is not None:
+        truth = as_array("expected", shaped("expected", expected, tuple(pi.shape)))
     allowed = check_number("tolerance", tolerance, 0) * norm(truth) + rounding
 
     def error(generator: torch.Generator) -> Array:

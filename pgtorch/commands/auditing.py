@@ -22,7 +22,7 @@ _HEADER = ["", "horizon", "bias", "sampled", "H=∞", "angle", "sampled", "varia
 _KEY = """\
 bias      the norm of the mean error, over the gradient's norm; H=∞ is the same with no horizon
 angle     between the mean and the gradient
-variance  of one episode, over the gradient's squared norm; - where there is no closed form
+variance  of one episode, over the gradient's squared norm; - where the exact figure would take too long
 episodes  needed for a root-mean-square error of 10%; never if the bias alone is more
 sampled   the figure to its left from {episodes:,} episodes, with a 95% interval; noise inflates bias and angle"""
 
@@ -47,7 +47,7 @@ def audit(
         raise InputError(f"{run} has a timed policy, and an audit takes a stationary one.")
     if mdp is None:
         raise InputError(f"{note} An audit needs the exact gradient.")
-    check_size(mdp)
+    check_size(mdp.n_states)
     value = AverageValue(settings.gamma, "initial" if settings.weights == "stationary" else settings.weights)
     short = round(1 / max(1 - value.gamma, 0.01)) if short is None else check_count("horizon", short)
     generator = seeded(settings.seed + 1)

@@ -94,9 +94,10 @@ class Trace(NamedTuple):
             return self.returns.task(mdp), start
         return unrolled(mdp, self.tables), np.pad(start, ((0, 0), (0, (self.tables - 1) * mdp.n_states)))
 
-    def sample(self, mdp: TabularMDP, pi: Tensor, episodes: int, center: Any, generator: Generators) -> Tally:
-        """The sums over `episodes` trajectories of each policy, with δ = the reward less `center`."""
-        returns, batch, policies = self.returns, self.returns.batch(pi), self.rows(plain_policies(mdp, pi))
+    def policies(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        """The checked `rows` of policies that are to be sampled."""
+        returns, policies = self.returns, plain_policies(mdp, pi)
+        returns.batch(pi)
         if transformed(pi):
             raise InputError("a sampled gradient has no forward mode. Use `backward` or `torch.autograd.grad`.")
         if returns.long_run and reaches_several_classes(mdp):
@@ -105,6 +106,11 @@ class Trace(NamedTuple):
                 "the choice between them. The exact gradient includes it.",
                 stacklevel=3,
             )
+        return self.rows(policies)
+
+    def sample(self, mdp: TabularMDP, pi: Tensor, episodes: int, center: Any, generator: Generators) -> Tally:
+        """The sums over `episodes` trajectories of each policy, with δ = the reward less `center`."""
+        returns, batch, policies = self.returns, self.returns.batch(pi), self.policies(mdp, pi)
         centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
         (task, start), fades, final = self.task(mdp, batch), self.fades(), self.final_values(mdp.n_states)
         credits = []
@@ -124,15 +130,18 @@ class Trace(NamedTuple):
                 stacklevel=3,
             )
 
-    def surrogate(self, pi: Tensor, tally: Tally, baseline: Any = None) -> Tensor:
-        """A tensor whose value is the estimate of the metric, and whose gradient by `pi` is the mean of ĝ."""
+    def surrogate(self, pi: Tensor, tally: Tally, baseline: Any = None, ratios: Array | float = 1.0) -> Tensor:
+        """A tensor whose value is the estimate of the metric, and whose gradient by `pi` is the mean of ĝ.
+
+        Off-policy, each pair's ψ is weighted by its entry of `ratios`.
+        """
         policies = float64(pi.detach()).cpu().reshape(tally.visits.shape)
         credit, table = tally.returns, policies.numpy()
         if baseline is not None:
             credit = (
                 credit - broadcast("baseline", baseline, pi.shape[:-1]).reshape(-1, table.shape[1], 1) * tally.visits
             )
-        gradient = credit / np.where(table > 0, table, 1)  # ∇log π = ∇π / π
+        gradient = ratios * credit / np.where(table > 0, table, 1)  # ∇log π = ∇π / π
         if self.returns.entropy:  # the bonus also depends on π directly
             gradient -= self.returns.entropy * tally.visits.sum(-1, keepdims=True) * log_policy(policies).numpy()
         gradient -= (table * gradient).sum(-1, keepdims=True)

@@ -8,7 +8,7 @@ import numpy as np
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.threads import spread
 from pgtorch.sampling.trajectories import STEP_WORK, episodes_at_once, lane_space
-from pgtorch.sampling.walks import Credit, Walk, tally_episodes
+from pgtorch.sampling.walks import Credit, TdCredit, Walk, tally_episodes
 
 _MAX_CHUNKS = 16
 
@@ -32,7 +32,7 @@ class Tally(NamedTuple):
 
 
 def sum_up(
-    walks: Sequence[Walk], credits: Sequence[Credit], episodes: int, shape: tuple[int, ...], weight: float
+    walks: Sequence[Walk], credits: Sequence[Credit | TdCredit], episodes: int, shape: tuple[int, ...], weight: float
 ) -> Tally:
     """Play and credit `episodes` trajectories of each walk. `shape` is (S, A)."""
     horizon, pairs = len(credits[0].fades) if credits else 1, shape[0] * shape[1]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, by_type, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at, wide_product
 
 #: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
@@ -44,6 +44,19 @@ class Credit(NamedTuple):
     decay: float
     center: float
     final: Array  # what a cut trajectory is still worth in each state; empty for nothing
+
+
+class TdCredit(NamedTuple):
+    """The same for a signal with a critic. Each outcome has a row of five `terms`, and going backwards
+
+    G = terms[0] + carry,    carry ← terms[1] + terms[2] · carry,    total ← terms[3] + terms[4] · total.
+    """
+
+    pair: Array
+    terms: Array  # [O, 5]
+    fades: Array
+    carried: Array  # the first carry of a trajectory that was cut in each state
+    final: Array  # as in `Credit`
 
 
 def alias_tables(first: Array, weights: Array) -> AliasTables:
@@ -89,7 +102,7 @@ def level(tables: AliasTables, keep: Pointer, low: int, high: int) -> None:
 
 
 @inner_kernel
-def _mix(z: np.uint64) -> np.uint64:
+def scatter(z: np.uint64) -> np.uint64:
     """The output function of SplitMix64, which scatters the episodes' streams."""
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -97,7 +110,7 @@ def _mix(z: np.uint64) -> np.uint64:
 
 
 @inner_kernel
-def _draw(streams: Pointer, lane: int) -> np.uint64:
+def draw_bits(streams: Pointer, lane: int) -> np.uint64:
     """64 random bits, by wyrand: a counter, multiplied by a variant of itself and folded."""
     streams[lane] = position = np.uint64(streams[lane]) + np.uint64(0xA0761D6478BD642F)
     high, low = wide_product(position, position ^ np.uint64(0xE7037ED1A0B428DB))
@@ -123,19 +136,19 @@ def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> N
     streams, states, lengths = at(cursor, 0), at(cursor, LANES), at(cursor, 2 * LANES)
     following, width = at(walk.following, 0), lanes
     for lane in range(lanes):
-        streams[lane] = _mix(np.uint64(walk.seed) + np.uint64(episode + lane) * _GOLDEN)
-        states[lane] = pick(walk.start, 0, _draw(streams, lane))
+        streams[lane] = scatter(np.uint64(walk.seed) + np.uint64(episode + lane) * _GOLDEN)
+        states[lane] = pick(walk.start, 0, draw_bits(streams, lane))
         lengths[lane] = len(trail)
     for t in range(len(trail)):
         outcomes = at(trail, t * LANES)
         for lane in range(width):
             s = states[lane]
             if s >= 0:
-                outcomes[lane] = o = pick(walk.outcomes, s, _draw(streams, lane))
+                outcomes[lane] = o = pick(walk.outcomes, s, draw_bits(streams, lane))
                 states[lane] = following[o]
                 if following[o] < 0:
                     if walk.restarts:
-                        states[lane] = pick(walk.restart, 0, _draw(streams, lane))
+                        states[lane] = pick(walk.restart, 0, draw_bits(streams, lane))
                     else:
                         lengths[lane], lanes = t + 1, lanes - 1
         if lanes == 0:
@@ -159,8 +172,24 @@ def credit_steps(credit: Credit, outcomes: Array, last: int, sums: Array) -> flo
 
 
 @lean_kernel
+def credit_td_errors(credit: TdCredit, outcomes: Array, last: int, sums: Array) -> float:
+    pair, target, fades = at(credit.pair, 0), at(sums, 0), at(credit.fades, 0)
+    carry = credit.carried[last] if last >= 0 else 0.0
+    total = credit.final[last] if last >= 0 and len(credit.final) else 0.0
+    for t in range(len(outcomes) - 1, -1, -1):
+        o, fade = outcomes[np.uint64(t)], fades[t]
+        terms, own = at(credit.terms, 5 * o), at(target, 2 * pair[o])
+        own[0], own[1] = own[0] + fade * (terms[0] + carry), own[1] + fade
+        carry, total = terms[1] + terms[2] * carry, terms[3] + terms[4] * total
+    return total
+
+
+_credit = by_type({Credit: credit_steps, TdCredit: credit_td_errors})
+
+
+@lean_kernel
 def tally_episodes(
-    walk: Walk, credit: Credit, first: int, stop: int, trail: Array, cursor: Array, sums: Array
+    walk: Walk, credit: Credit | TdCredit, first: int, stop: int, trail: Array, cursor: Array, sums: Array
 ) -> tuple[float, int, int]:
     """Play and credit episodes `first` to `stop`. Returns their rewards, their steps, and those cut."""
     total, steps, cut = 0.0, 0, 0
@@ -168,7 +197,7 @@ def tally_episodes(
         lanes = min(LANES, stop - episode)
         play(walk, episode, lanes, trail, cursor)
         for lane in range(lanes):
-            total += credit_steps(credit, trail[: cursor[2, lane], lane], cursor[1, lane], sums)
+            total += _credit(credit, trail[: cursor[2, lane], lane], cursor[1, lane], sums)
             steps, cut = steps + cursor[2, lane], cut + (cursor[1, lane] >= 0)
     return total, steps, cut
 

@@ -114,9 +114,9 @@ def test_the_bias_by_trace_on_the_default_grid(grid, trace, bias):
 def test_what_has_no_answer_is_refused(grid):
     with pytest.raises(pg.InputError, match="terminates"):
         pg.reinforce_moments(grid, uniform(grid), pg.AverageValue(0.9), horizon=math.inf, discount_steps=False)
-    for metric, horizon in ((pg.AverageValue(0.9), 10), (pg.AverageReward(), math.inf)):
+    for metric, horizon in ((pg.AverageReward(), 10**7), (pg.AverageReward(), math.inf)):
         moments = pg.reinforce_moments(grid, uniform(grid), metric, horizon=horizon)
-        with pytest.raises(pg.InputError, match="closed form"):
+        with pytest.raises(pg.InputError, match=r"closed form|takes up to"):
             _ = moments.total_variance
     large = pg.make_mdp("pgtorch/Chain-v0", {"length": 1001})
     with pytest.raises(pg.InputError, match="up to 1,000 states"):

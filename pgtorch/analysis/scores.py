@@ -1,0 +1,90 @@
+"""The scores ψ(s, a) = ∇log π(a|s), by a table's logits or by a module's parameters, as linear maps."""
+
+import copy
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pgtorch._runtime.compiled import Array
+from pgtorch.analysis.bias import through_softmax
+from pgtorch.errors import InputError
+from pgtorch.policies import joined, trainable
+
+_MAX_ENTRIES = 2**27
+
+
+def _of_others(rows: Array) -> Array:
+    """For each entry, the sum of the others in its row, with nothing subtracted."""
+    padded = np.pad(rows, ((0, 0), (1, 1)))
+    return np.asarray(padded.cumsum(-1)[:, :-2] + padded[:, ::-1].cumsum(-1)[:, ::-1][:, 2:])
+
+
+class TableScores:
+    """ψ(s, a) is e(a) − π(·|s) in the row of s. `pi` is [S, A], and vectors have `size` entries."""
+
+    def __init__(self, pi: Array, shape: tuple[int, ...]) -> None:
+        self.pi, self.shape, self.size = pi, shape, pi.size
+
+    def gradient(self, worth: Array) -> Tensor:
+        """Σ_{s,a} worth(s, a) π(a|s) ψ(s, a), shaped like the parameters."""
+        return through_softmax(torch.from_numpy(self.pi), torch.from_numpy(worth)).reshape(self.shape)
+
+    def by_state(self, worth: Array) -> Array:
+        """The same for each state alone, [S, size]."""
+        n = len(self.pi)
+        vectors = np.zeros((n, *self.pi.shape))
+        vectors[np.arange(n), np.arange(n)] = self.gradient(worth).numpy().reshape(self.pi.shape)
+        return vectors.reshape(n, -1)
+
+    def dot(self, vectors: Array, pairs: Array, rows: Array) -> Array:
+        """ψ(pair) · vectors[row] for each of these pairs and rows."""
+        means = np.einsum("tsa,sa->ts", vectors.reshape(-1, *self.pi.shape), self.pi)
+        return np.asarray(vectors[rows, pairs] - means[rows, pairs // self.pi.shape[1]])
+
+    @cached_property
+    def squares(self) -> Array:
+        """‖ψ‖² for each pair, with no 1 − π to cancel."""
+        return np.ravel(_of_others(self.pi) ** 2 + _of_others(self.pi**2))
+
+
+class ModuleScores(TableScores):
+    def __init__(self, pi: Array, policy: nn.Module) -> None:
+        self.pi, self.policy = pi, copy.deepcopy(policy)  # the variance is found later, when it may have been trained
+        if not trainable(policy):
+            raise InputError("the policy has no parameters to take moments by. Pass `policy()`.")
+        self.size = sum(parameter.numel() for parameter in trainable(policy))
+
+    def _pull_back(self, by_pi: Tensor, batched: bool = False) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            pi = self.policy()
+            outer = by_pi.to(pi).reshape(*by_pi.shape[: batched + 0], *pi.shape)
+            return torch.autograd.grad(
+                pi, trainable(self.policy), outer, is_grads_batched=batched, materialize_grads=True
+            )
+
+    def gradient(self, worth: Array) -> Tensor:
+        return joined(self._pull_back(torch.from_numpy(worth - (self.pi * worth).sum(-1, keepdims=True))))
+
+    @cached_property
+    def _scores(self) -> Array:
+        """[S·A, size]."""
+        pairs = self.pi.size
+        if pairs * max(pairs, self.size) > _MAX_ENTRIES:
+            raise InputError(
+                f"pairs × parameters, and pairs², may be at most {_MAX_ENTRIES:,} for a module's variance."
+            )
+        blocks = (self._pull_back(units, batched=True) for units in torch.eye(pairs).split(256))
+        slopes = torch.cat([torch.cat([part.reshape(len(part), -1) for part in block], 1) for block in blocks])
+        return np.asarray(slopes.cpu().double().numpy() / np.where(self.pi > 0, self.pi, 1).reshape(-1, 1))
+
+    def by_state(self, worth: Array) -> Array:
+        return np.asarray(np.einsum("sa,sap->sp", self.pi * worth, self._scores.reshape(*self.pi.shape, -1)))
+
+    def dot(self, vectors: Array, pairs: Array, rows: Array) -> Array:
+        return np.asarray((self._scores @ vectors.T)[pairs, rows])
+
+    @cached_property
+    def squares(self) -> Array:
+        return np.asarray(np.square(self._scores).sum(-1))

@@ -1,0 +1,177 @@
+"""The variance of any `Trace`, by a recursion over one step.
+
+From a state, one outcome o is drawn, and a prime marks what follows it. With x = ρψ, the estimate and the sum of
+later signals are
+
+    ĝ = x (δ − b + F′) + d + ω ĝ′,        F = c (δ + F′),
+
+where d is the entropy's direct term. Let g = E F and u = E ĝ. Their innovations η = c (δ + g′) − g and
+ζ = x (δ − b + g′) + d + ω u′ − u have mean 0, so that no large returns cancel in
+
+    h = Var F      = E[η² + c² h′]
+    m = Cov(F, ĝ)  = E[η ζ + c (x h′ + ω m′)]
+    n = tr Var ĝ   = E[‖ζ‖² + ‖x‖² h′ + 2ω x·m′ + ω² n′].
+
+A horizon takes that many steps back from 0. With none, each line is a linear solve.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+from pgtorch._runtime.compiled import Array
+from pgtorch.analysis.scores import TableScores
+from pgtorch.errors import InputError
+from pgtorch.solver.graph import reach
+
+#: Roughly the nanoseconds that a variance may take.
+MAX_WORK = 6e10
+
+
+class Process(NamedTuple):
+    """Each outcome of the sampled chain. Its `head` is the next state, or S where nothing follows."""
+
+    state: Array
+    pair: Array
+    head: Array
+    probability: Array  # given its pair
+    chance: Array  # given its state: μ(a|s) times that
+    ratio: Array  # ρ
+    signal: Array  # δ
+    last_signal: Array  # δ at the horizon's last step
+    baseline: Array  # b
+    start: Array  # [S]
+    direct: Array  # [S, A]: d(s) is Σ_a direct(s, a) π(a|s) ψ(s, a)
+    decay: float  # c is this times ρ
+    fade: float  # ω
+
+
+class _Figures(NamedTuple):
+    """For each state, and last for the end."""
+
+    g: Array
+    u: Array
+    h: Array
+    m: Array
+    n: Array
+
+
+class Recursion:
+    def __init__(self, process: Process, scores: TableScores) -> None:
+        self.process, self.scores, self.size = process, scores, len(process.start) + 1
+        self.decay = process.decay * process.ratio
+        self.fade = np.full(len(self.decay), process.fade)
+        self.direct = self._padded(scores.by_state(process.direct))
+        self.moves = [
+            self._matrix(factor)
+            for factor in (self.decay, self.fade, self.decay**2, self.decay * self.fade, self.fade**2)
+        ]
+
+    def work(self, horizon: float) -> float:
+        step = 3e5 + 100 * len(self.decay) + self.size * self.scores.size * (40 + self.size / 10)
+        return step if horizon == np.inf else step * horizon
+
+    def _padded(self, vectors: Array) -> Array:
+        return np.concatenate([vectors, np.zeros_like(vectors[:1])])
+
+    def _matrix(self, factor: Array) -> scipy.sparse.csr_array:
+        """x ↦ E[factor · x′]."""
+        process = self.process
+        starts = np.searchsorted(process.state, np.arange(self.size + 1))
+        return scipy.sparse.csr_array((process.chance * factor, process.head, starts), shape=(self.size, self.size))
+
+    def _mean(self, by_outcome: Array) -> Array:
+        return np.bincount(self.process.state, self.process.chance * by_outcome, self.size)
+
+    def _scored(self, by_outcome: Array) -> Array:
+        """E[x · by_outcome], [S + 1, parameters]."""
+        process, pi = self.process, self.scores.pi
+        worth = np.bincount(process.pair, process.probability * by_outcome, pi.size).reshape(pi.shape)
+        return self._padded(self.scores.by_state(worth))
+
+    def _step(self, signal: Array, close: Callable[[int, Array], tuple[Array, Array]]) -> _Figures:
+        """close(k, own) gives line k's figure from the part of it that has no prime of its own, and its primed one."""
+        process, scores, c = self.process, self.scores, self.decay
+        state, head, fade = process.state, process.head, process.fade
+        g, g_next = close(0, self._mean(c * signal))
+        excess, eta = (signal - process.baseline) + g_next[head], c * (signal + g_next[head]) - g[state]
+        u, u_next = close(1, self._scored(excess) + self.direct)
+        h, h_next = close(2, self._mean(eta**2))
+        m, m_next = close(3, self._scored(eta * excess + c * h_next[head]) + self._matrix(fade * eta) @ u_next)
+        own, later = u - self.direct, fade * u_next
+        apart = np.square(later).sum(-1)[head] - 2 * (own @ later.T)[state, head] + np.square(own).sum(-1)[state]
+        along = excess * (scores.dot(later, process.pair, head) - scores.dot(own, process.pair, state))
+        along += fade * scores.dot(m_next, process.pair, head)
+        squares = process.ratio**2 * scores.squares[process.pair] * (excess**2 + h_next[head])
+        return _Figures(g, u, h, m, close(4, self._mean(squares + 2 * process.ratio * along + apart))[0])
+
+    def moments(self, horizon: float) -> tuple[Array, float]:
+        """The mean and the total variance of ĝ."""
+        figures = self._solved() if horizon == np.inf else self._stepped(int(horizon))
+        start = np.append(self.process.start, 0.0)
+        mean = start @ figures.u
+        return mean, max(float(start @ (figures.n + np.square(figures.u - mean).sum(-1))), 0.0)
+
+    def _stepped(self, horizon: int) -> _Figures:
+        numbers, vectors = np.zeros(self.size), np.zeros((self.size, self.scores.size))
+        later = _Figures(numbers, vectors, numbers, vectors, numbers)
+        limit = MAX_WORK // self.work(1)
+        if (
+            horizon > limit
+            and max(self.process.fade, self.process.decay) ** limit > 1e-17
+            and (self.process.head < self.size - 1).all()
+        ):
+            raise self._too_long(limit)
+        for step in range(horizon):
+            if step >= limit:
+                raise self._too_long(limit)
+            signal = self.process.signal if step else self.process.last_signal
+            now = self._step(signal, lambda k, own: (own + self.moves[k] @ later[k], later[k]))  # noqa: B023
+            if not np.isfinite(now.n).all():
+                raise InputError("the variance is past the range of float64.")
+            if step and all(np.allclose(now[k], later[k], rtol=1e-16, atol=0) for k in (4, 0, 2, 1, 3)):
+                break  # more steps change nothing
+            later = now
+        return later
+
+    def _too_long(self, limit: float) -> InputError:
+        return InputError(
+            f"the exact variance takes up to {limit:,.0f} steps with this many states and parameters. "
+            "Use a shorter horizon or, with fixed weights, horizon=math.inf."
+        )
+
+    def _solved(self) -> _Figures:
+        process, ends = self.process, self.process.head == self.size - 1
+        used = process.chance > 0
+        states = np.flatnonzero(
+            reach(self.size, process.state[used], process.head[used], np.flatnonzero(process.start))[:-1] >= 0
+        )
+        factors = self.decay, self.fade, self.decay**2, self.decay * self.fade, self.fade**2
+
+        def close(k: int, own: Array) -> tuple[Array, Array]:
+            links, leak = self.moves[k].toarray()[np.ix_(states, states)], self._mean(np.where(ends, 1, 1 - factors[k]))
+            solution = np.zeros_like(own)
+            solution[states] = _solve(links, leak[states], own[states])
+            return solution, solution
+
+        return self._step(process.signal, close)
+
+
+def _solve(links: Array, leak: Array, target: Array) -> Array:
+    """x = target + links · x, where row i of `links` sums to 1 − leak(i), by state reduction."""
+    for k in range(len(links)):
+        pivot = leak[k] + links[k, k + 1 :].sum()
+        if not pivot > 0:
+            raise InputError(
+                "the variance with horizon=math.inf is infinite, or needs a policy that terminates. Give a horizon, "
+                "or lower trace_decay if the importance ratios multiply."
+            )
+        later = k + 1 + np.flatnonzero(links[k + 1 :, k])
+        links[later, k] /= pivot
+        links[later, k + 1 :] += links[later, k, None] * links[k, k + 1 :]
+        leak[later] += links[later, k] * leak[k]
+        links[k, k] = -pivot
+    return np.asarray(scipy.linalg.lu_solve((-links, np.arange(len(links), dtype=np.int32)), target))

@@ -1,0 +1,130 @@
+"""Actor-critic: the policy gradient from a critic's TD errors, GAE(λ). It never uses the solver.
+
+It is the `Trace` ĝ = weight · Σ_t ωᵗ ρ_t ψ_t G_t with G_t = δ_t + c ρ_{t+1} G_{t+1}, where
+
+    fixed weights    δ_t = R_{t+1} + γ V(S_{t+1}) − V(S_t),        c = γλ,    ω = γ
+    the long run     δ_t = R_{t+1} − centre + V(S_{t+1}) − V(S_t),  c = λ,     ω = 1,    through restarts
+    action values    δ_t = Q(S_t, A_t),                             c = 0
+
+V is 0 after termination. A trajectory that is cut bootstraps, except at an objective's own time limit, where V is its
+final values. Actions are drawn by a behaviour policy μ, which is π unless given, and ρ_t = π(A_t|S_t) / μ(A_t|S_t).
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pgtorch._runtime.compiled import Array
+from pgtorch.checks import as_policy, as_tensor, plain_policies
+from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.estimators.trace import Trace, broadcast
+from pgtorch.mdp import TabularMDP
+from pgtorch.objectives.protocol import Objective
+from pgtorch.sampling.sums import sum_up
+from pgtorch.sampling.trajectories import Generators, prepare_walks
+from pgtorch.sampling.walks import TdCredit
+
+GAE_DECAY = 0.95
+
+
+def gae_trace(metric: Objective, horizon: int | None, trace_decay: float, discount_steps: bool) -> Trace:
+    trace = Trace.of(metric, horizon, check_number("trace_decay", trace_decay, 0, 1), discount_steps)
+    return trace._replace(decay=trace.returns.gamma * trace_decay)
+
+
+def behaviour_of(mdp: Any, pi: Tensor, behavior: Any, trace: Trace) -> tuple[Array, Array]:
+    """The rows of μ, and of ρ = π / μ."""
+    policies = trace.rows(plain_policies(mdp, pi)).numpy()
+    if behavior is None:
+        return policies, np.ones(policies.shape)
+    try:
+        given = plain_policies(mdp, as_tensor(behavior)).reshape(np.shape(behavior))
+    except InputError as error:
+        raise InputError(str(error).replace("pi ", "behavior ", 1)) from None
+    rows = trace.rows(torch.tensor(broadcast("behavior", given, pi.shape))).numpy()
+    if len(missed := np.argwhere((policies > 0) & (rows == 0))):
+        state, action = missed[0, 1] % pi.shape[-2], missed[0, 2]
+        raise InputError(f"behavior never takes action {action} in state {state}, which pi does.")
+    rows = rows / rows.sum(-1, keepdims=True)
+    return rows, policies / np.where(rows > 0, rows, 1)
+
+
+class Critic(NamedTuple):
+    """V [B, rows], with Q [B, rows, A] if that is the signal."""
+
+    values: Array
+    action_values: Array | None
+
+    @staticmethod
+    def of(critic: Any, action_critic: Any, pi: Tensor, trace: Trace) -> "Critic":
+        if (critic is None) == (action_critic is None):
+            raise InputError("give either critic, V [..., S], or action_critic, Q [..., S, A].")
+        rows, n_actions = trace.tables * pi.shape[-2], pi.shape[-1]
+        if action_critic is None:
+            return Critic(_whole("critic", critic, pi.shape[:-1]).reshape(-1, rows), None)
+        unused = as_tensor(action_critic).detach().cpu()
+        if unused.shape[-2:] == pi.shape[-2:]:  # an action that is not allowed has the value −∞
+            action_critic = torch.where(unused.isneginf() & (pi.detach().cpu() == 0), 0, unused)
+        q = _whole("action_critic", action_critic, pi.shape, 2).reshape(-1, rows, n_actions)
+        return Critic(np.zeros(q.shape[:2]), q)
+
+
+def _whole(name: str, values: Any, shape: tuple[int, ...], axes: int = 1) -> Array:
+    """It may lack the batch, but must have a number for each state, or pair."""
+    numbers = broadcast(name, values, shape)
+    if tuple(np.shape(values)[-axes:]) != tuple(shape[-axes:]):
+        raise InputError(f"{name} must have shape {list(shape)}, not {list(np.shape(values))}.")
+    return numbers
+
+
+def values_at_the_cut(trace: Trace, values: Array, n_states: int) -> Array:
+    """What a trajectory that lasts its whole horizon is still worth in each row."""
+    if trace.horizon != trace.returns.time_limit:
+        return values
+    final = trace.final_values(n_states)
+    return final if len(final) else np.zeros_like(values)
+
+
+def actor_critic(
+    mdp: TabularMDP,
+    pi: Float[Tensor, "*batch S A"],
+    metric: Objective,
+    *,
+    critic: Any = None,
+    action_critic: Any = None,
+    episodes: int,
+    horizon: int | None = None,
+    trace_decay: float = GAE_DECAY,
+    behavior: Any = None,
+    center: Any = 0.0,
+    discount_steps: bool = True,
+    generator: Generators = None,
+) -> Float[Tensor, "*batch"]:
+    """The sampled value of `metric`, whose gradient with respect to `pi` is the actor-critic estimate.
+
+    `critic` is V [..., S], and `trace_decay` is λ: 0 is one-step actor-critic, and 1 is REINFORCE with V as its
+    baseline. `action_critic`, Q [..., S, A], may stand in its place. `behavior` is μ [..., S, A]: its actions are
+    corrected for, but not the states that it visits. The other options are those of `reinforce`.
+    """
+    pi, trace = as_policy(mdp, pi), gae_trace(metric, horizon, trace_decay, discount_steps)
+    returns, batch, policies = trace.returns, trace.returns.batch(pi), trace.policies(mdp, pi)
+    (acting, ratios), critics = behaviour_of(mdp, pi, behavior, trace), Critic.of(critic, action_critic, pi, trace)
+    centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
+    (task, start), fades, gamma, credits = trace.task(mdp, batch), trace.fades(), returns.gamma, []
+    for member, (bonus, values) in enumerate(zip(trace.bonuses(policies), critics.values, strict=True)):
+        paid, ratio, here = task.table.reward + bonus[task.state], ratios[member].ravel()[task.pair], values[task.state]
+        terms = np.zeros((len(paid), 5))
+        terms[:, 3], terms[:, 4] = ratio * paid, 1.0 if returns.long_run else gamma * ratio
+        if critics.action_values is None:
+            terms[:, 0], terms[:, 2] = paid - centers[member] - here, trace.decay * ratio
+            terms[:, 1] = gamma * here + terms[:, 2] * terms[:, 0]
+            carried = gamma * values_at_the_cut(trace, values, mdp.n_states)
+        else:
+            terms[:, 0], carried = critics.action_values[member].ravel()[task.pair], np.zeros(len(values))
+        credits.append(TdCredit(task.pair, terms, fades, carried, trace.final_values(mdp.n_states)))
+    walks = prepare_walks(task, acting, start, generator)
+    tally = sum_up(walks, credits, check_count("episodes", episodes), policies.shape[1:], trace.weight)
+    return trace.surrogate(pi, tally, ratios=ratios)
