@@ -12,11 +12,12 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.cli import quoted
 from pgtorch.envs.readers.sources import World
 from pgtorch.experiments.parts import build
-from pgtorch.experiments.saved import load_run
+from pgtorch.experiments.saved import stored_policy
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.improvement import moves_of, prune
 from pgtorch.objectives.protocol import knows, returns_of
-from pgtorch.records.folder import PICTURE, read_metrics, read_summary
+from pgtorch.records import checkpoint
+from pgtorch.records.folder import CHECKPOINT, PICTURE, read_metrics, read_summary
 from pgtorch.records.settings import Settings
 from pgtorch.solver.graph import reach
 
@@ -52,6 +53,8 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
         return
     table, onward = mdp.table, ~mdp.terminated
     rewards = mdp.mean_rewards
+    if not returns.long_run and np.ptp(rewards[(table.initial > 0)[:, None] & mdp.mask]):
+        return
     alive = reach(mdp.n_states, mdp.state[onward], mdp.next_state[onward], np.flatnonzero(table.initial)) >= 0
     if np.ptp(rewards[alive[:, None] & mdp.mask]) == 0 and (returns.long_run or not rewards.any() or onward.all()):
         warnings.warn("every step pays the same, so this metric cannot tell policies apart.", stacklevel=1)
@@ -99,8 +102,10 @@ def status(rows: list[dict[str, Any]]) -> str:
 def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     (first, settings), lines = next(iter(runs.items())), [""]
     summaries = [read_summary(path) or {} for path in runs]
-    if len(runs) == 1 and settings.record == "full" and world.mdp is not None and (policy := load_run(first).policy):
-        lines += _grid(world.mdp, policy().detach(), settings.gamma)
+    if len(runs) == 1 and settings.record == "full" and world.mdp is not None:
+        lines += _grid(
+            world.mdp, stored_policy(checkpoint.load(first / CHECKPOINT))().detach().double(), settings.gamma
+        )
 
     def result(key: str, label: str, form: str, remark: str = "") -> str:
         values = [summary.get(key, 0.0) for summary in summaries]

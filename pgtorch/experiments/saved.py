@@ -47,11 +47,15 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         saved = checkpoint.load(path / CHECKPOINT)
         if world is not None and saved.get("world") not in (None, world.fingerprint()):
             raise another_world(path)
-        policy = FixedPolicy(saved["pi"]) if "pi" in saved else _built_in_policy(saved["policy"])
+        policy = stored_policy(saved)
     return Run(config, world, policy, read_metrics(path), read_summary(path))
 
 
-def _built_in_policy(state: dict[str, torch.Tensor]) -> nn.Module:
+def stored_policy(saved: dict[str, Any]) -> nn.Module:
+    """The policy in a checkpoint."""
+    if "pi" in saved:
+        return FixedPolicy(saved["pi"])
+    state = saved["policy"]
     policy: nn.Module
     allowed = state.get("allowed")
     if "logits" in state:
