@@ -5,16 +5,19 @@ PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 OLDEST := $(shell sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test test-oldest lint bench
+.PHONY: train test test-slow test-oldest lint bench
 
 train: .venv/.core
 	$(BIN)/python -m pgtorch.train $(ARGS)
 
 test: .venv/.dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 test-oldest: .oldest/.ready
-	OMP_WAIT_POLICY=PASSIVE .oldest/bin/python $(PYTEST) $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE .oldest/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -25,6 +25,10 @@ class Adam:
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
 
     def __call__(self, policy: nn.Module, record: Record) -> None:
+        self.step()
+
+    def step(self) -> None:
+        """Uphill, by each parameter's `.grad`."""
         (group,) = self.param_groups
         first, second = group["betas"]
         for parameter in group["params"]:

@@ -1,7 +1,6 @@
 """The natural policy gradient: steepest ascent when distance is the KL divergence between policies."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -9,15 +8,11 @@ from torch import Tensor, nn
 
 from pgtorch.agents.record import Record
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.objectives.protocol import Returns, is_timed, returns_of
+from pgtorch.objectives.protocol import is_timed, returns_or_plain
 from pgtorch.policies import SoftmaxPolicy, is_table, joined, trainable
 from pgtorch.scale import unit_of
 
 LARGEST_GROWTH = 1e15
-
-
-class IgnoredEstimator(UserWarning):
-    """An update steps by something other than what the estimator found."""
 
 
 class NaturalGradient:
@@ -50,7 +45,7 @@ class NaturalGradient:
         self.grown = 1.0
 
     def __call__(self, policy: nn.Module, record: Record) -> None:
-        returns = returns_of(record.metric) if hasattr(record.metric, "returns") else Returns()
+        returns = returns_or_plain(record.metric)
         rate = self.lr * self.grown
         if self.growth > 1 and returns.entropy:
             rate = min(rate, 1 / (returns.effective_horizon * returns.entropy))
@@ -62,13 +57,7 @@ class NaturalGradient:
 
     def _step_table(self, policy: SoftmaxPolicy, record: Record, rate: float, entropy: float) -> None:
         logits, direction = policy.logits.data, record.advantages
-        if not record.is_exact and record.estimate.advantages is None:
-            warnings.warn(
-                "the natural gradient steps a table by advantages, and this estimator gives none, so it would ignore "
-                "it and take the exact ones. Return Estimate(..., advantages=...), or use adam or sgd.",
-                IgnoredEstimator,
-                stacklevel=1,
-            )
+        record.check_advantages("the natural gradient of a table")
         if entropy:  # log π + H is the logits less their mean under π
             finite = logits.nan_to_num(neginf=0.0)
             direction = direction - entropy * (finite - (record.pi * finite).sum(-1, True))

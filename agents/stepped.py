@@ -11,7 +11,7 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.checks import plain_policies
 from pgtorch.envs.readers.minigrid import NumberedMinigrid
-from pgtorch.envs.readers.toy_text import Env, discrete
+from pgtorch.envs.readers.toy_text import Env, discrete, step
 from pgtorch.errors import InputError
 from pgtorch.estimators.trace import Trace
 from pgtorch.sampling.sums import Tally
@@ -33,6 +33,27 @@ def lift_time_limit(env: Env) -> int | None:
     return min(limits, default=None)
 
 
+def copies_of(make_env: Callable[[], Env], count: int) -> list[Env]:
+    envs = [make_env() for _ in range(count)]
+    if len({id(env.unwrapped) for env in envs}) < count:
+        raise InputError("make_env must make a new environment on each call.")
+    for env in envs:
+        lift_time_limit(env)
+    return envs
+
+
+def state_of(env: Env, observation: Any) -> int:
+    size, first = discrete(env.observation_space, "observations")
+    if not first <= int(observation) < first + size:
+        raise InputError(f"the environment gave the observation {observation}, which is outside its space.")
+    return int(observation) - first
+
+
+def check_own_start(trace: Trace) -> None:
+    if not isinstance(trace.returns.weights, str) or trace.returns.weights != "initial":
+        raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
+
+
 class EnvReinforce(Reinforce):
     """`Reinforce` on copies of a real environment, from `make_env()`, with discrete observations and actions.
 
@@ -42,18 +63,13 @@ class EnvReinforce(Reinforce):
 
     def __init__(self, make_env: Callable[[], Env], *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._envs = [make_env() for _ in range(min(self.episodes, _COPIES))]
-        if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
-            raise InputError("make_env must make a new environment on each call.")
-        for env in self._envs:
-            lift_time_limit(env)
-        self.n_states, self._first_state = discrete(self._envs[0].observation_space, "observations")
+        self._envs = copies_of(make_env, min(self.episodes, _COPIES))
+        self.n_states = discrete(self._envs[0].observation_space, "observations")[0]
         self.n_actions, self._first_action = discrete(self._envs[0].action_space, "actions")
 
     def _sample(self, mdp: Any, pi: Tensor, trace: Trace, center: Array, generator: Generators) -> Tally:
         returns, policies, fades = trace.returns, trace.rows(plain_policies(self, pi)), trace.fades()
-        if not isinstance(returns.weights, str) or returns.weights != "initial":
-            raise InputError("`env.step` cannot choose the first state, so weights must be initial or stationary.")
+        check_own_start(trace)
         sums, totals, bonuses = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3)), trace.bonuses(policies)
         final = trace.final_values(self.n_states)
         for member, seed in enumerate(draw_seeds(generator, len(policies))[:, 0].tolist()):
@@ -84,29 +100,23 @@ class EnvReinforce(Reinforce):
         random, cumulative = np.random.default_rng(own), pi.cumsum(-1)
         left = (self.episodes + np.arange(n)) // n
         trails: list[list[tuple[int, float]]] = [[] for _ in range(n)]
-        states = [self._state(env.reset(seed=seed)[0]) for env, seed in zip(envs, seeds, strict=True)]
+        states = [state_of(env, env.reset(seed=seed)[0]) for env, seed in zip(envs, seeds, strict=True)]
         while left.any():
             actions = choose(cumulative[states], random.random(n)).tolist()
             for i in np.flatnonzero(left):
-                observation, reward, terminated, truncated, _ = envs[i].step(actions[i] + self._first_action)
-                trails[i].append((states[i] * self.n_actions + actions[i], float(reward)))
+                observation, reward, terminated, truncated = step(envs[i], actions[i] + self._first_action)
+                trails[i].append((states[i] * self.n_actions + actions[i], reward))
                 ended = terminated and not trace.returns.long_run
                 done = ended or len(trails[i]) == trace.horizon or (truncated and not terminated)
                 # A reset is not a step: it takes no time and pays nothing.
-                state = self._state(envs[i].reset()[0] if terminated else observation)
+                state = state_of(envs[i], envs[i].reset()[0] if terminated else observation)
                 if done:
                     pairs, paid = zip(*trails[i], strict=True)
                     yield np.array(pairs), np.array(paid), -1 if ended else state
                     trails[i] = []
                     left[i] -= 1
-                    state = state if terminated else self._state(envs[i].reset()[0])
+                    state = state if terminated else state_of(envs[i], envs[i].reset()[0])
                 states[i] = state + self.n_states * len(trails[i]) * trace.returns.timed
-
-    def _state(self, observation: Any) -> int:
-        state = int(observation) - self._first_state
-        if not 0 <= state < self.n_states:
-            raise InputError(f"the environment gave the observation {observation}, which is outside its space.")
-        return state
 
 
 def choose(cumulative: Array, u: Any) -> Array:

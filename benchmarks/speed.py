@@ -110,7 +110,14 @@ def sampled_gradients(peers):
         assert (abs(samples.mean(0) - truth) < 5 * samples.std(0) / np.sqrt(50)).all()
     own, other, textbook = seconds(ours, jitted, peers.textbook_reinforce(mdp, logits, GAMMA, 1, horizon))
     rates = [episodes * horizon / own, episodes * horizon / other, horizon / textbook]
-    print(f"\nREINFORCE, {episodes:,} × {horizon} steps: {spelt(own)}, JAX {spelt(other)}, so {other / own:.2f}×")
+    critic, options = pg.state_values(mdp, logits.softmax(-1), GAMMA), {"episodes": episodes, "horizon": horizon}
+    gae = public_call(
+        mdp, logits, lambda m, pi: pg.actor_critic(m, pi, pg.AverageValue(GAMMA), critic=critic, **options)
+    )
+    samples = np.array([arrays(gae())[1] for _ in range(50)])
+    assert (abs(samples.mean(0) - truth) < 5 * samples.std(0) / np.sqrt(50)).all()
+    print(f"\nA GAE gradient takes {np.divide(*seconds(gae, ours)):.2f}× the time of REINFORCE's")
+    print(f"REINFORCE, {episodes:,} × {horizon} steps: {spelt(own)}, JAX {spelt(other)}, so {other / own:.2f}×")
     print(
         "Million steps a second: pgtorch {:.0f}, JAX {:.0f}, Categorical over env.step {:.4f}".format(
             *np.divide(rates, 1e6)

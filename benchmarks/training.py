@@ -73,22 +73,26 @@ def exact_runs():
 
 def sampled_runs():
     """Random streams differ, so these must agree in how far they move at a rate too small to change the policy."""
-    mdp, logits, updates = grid(5), draw(grid(5)), 20_000
+    mdp, logits = grid(5), draw(grid(5))
 
-    def reinforce(lr):
-        own = ours(
-            mdp,
-            logits,
-            lambda policy: torch.optim.SGD(policy.parameters(), lr),
-            updates,
-            lambda: pg.Reinforce(1, 50, baseline=False),
-        )
+    def by_sgd(lr, updates, make_estimator):
+        return ours(mdp, logits, lambda policy: torch.optim.SGD(policy.parameters(), lr), updates, make_estimator)
+
+    def reinforce(lr, updates):
+        own = by_sgd(lr, updates, lambda: pg.Reinforce(1, 50, baseline=False))
         return own, peers.reinforce(mdp, logits, GAMMA, lr, 50, updates)
 
-    for name, pair, target in [("REINFORCE, one episode of 50 steps, 5×5", reinforce, 2)]:
-        own, other = (call() - logits.numpy() for call in pair(1e-9))
+    def actor_critic(lr, updates):
+        own = by_sgd(lr, updates, lambda: pg.ActorCritic(1, 50, rollout=1, critic_lr=0.01))
+        return own, peers.one_step_actor_critic(mdp, logits, GAMMA, lr, 0.01, 50, updates)
+
+    for name, pair, updates, target in [
+        ("REINFORCE, one episode of 50 steps, 5×5", reinforce, 20_000, 2),
+        ("one-step actor-critic, 5×5", actor_critic, 500_000, 10),
+    ]:
+        own, other = (call() - logits.numpy() for call in pair(1e-9, updates))
         assert np.linalg.norm(own - other) < 0.25 * np.linalg.norm(other), name
-        report(name, *pair(1e-4), updates, target)
+        report(name, *pair(1e-4, updates), updates, target)
 
 
 if __name__ == "__main__":

@@ -81,3 +81,25 @@ def reinforce(mdp, logits, gamma, lr, horizon, updates):
 
     run = jax.jit(lambda theta, key: jax.lax.scan(update, theta, jax.random.uniform(key, (updates, horizon + 1)))[0])
     return lambda: np.asarray(run(jnp.asarray(logits.numpy()), jax.random.key(0)))
+
+
+def one_step_actor_critic(mdp, logits, gamma, lr, critic_lr, horizon, updates):
+    """A table of logits and one of values, on a deterministic world with no end, in episodes of `horizon` steps."""
+    following, rewards, initial = deterministic(mdp)
+    starts = jnp.cumsum(initial)[:-1]
+
+    def update(carry, draws):
+        theta, v, s, t = carry
+        s = jnp.where(t == 0, (starts <= draws[0]).sum(), s)
+        pi = jax.nn.softmax(theta[s])
+        a = (jnp.cumsum(pi)[:-1] <= draws[1]).sum()
+        delta = rewards[s, a] + gamma * v[following[s, a]] - v[s]
+        theta = theta.at[s].add(lr * gamma**t * delta * (jax.nn.one_hot(a, len(pi)) - pi))
+        return (theta, v.at[s].add(critic_lr * delta), following[s, a], (t + 1) % horizon), None
+
+    def run(theta, key):
+        first = theta, jnp.zeros(len(theta)), jnp.int64(0), jnp.int64(0)
+        return jax.lax.scan(update, first, jax.random.uniform(key, (updates, 2)))[0][0]
+
+    compiled = jax.jit(run)
+    return lambda: np.asarray(compiled(jnp.asarray(logits.numpy()), jax.random.key(0)))

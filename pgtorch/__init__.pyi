@@ -1,7 +1,9 @@
 # The public names. `__init__.py` reads this list, and loads each on first use.
+from pgtorch.agents.actor_critic import ActorCritic as ActorCritic
 from pgtorch.agents.loop import ascend as ascend
 from pgtorch.agents.natural import NaturalGradient as NaturalGradient
 from pgtorch.agents.own_rule import CompiledUpdate as CompiledUpdate
+from pgtorch.agents.ppo import PPO as PPO
 from pgtorch.agents.sampled import Reinforce as Reinforce
 from pgtorch.agents.stepped import EnvReinforce as EnvReinforce
 from pgtorch.analysis.bias import check_estimator as check_estimator

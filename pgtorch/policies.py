@@ -114,8 +114,11 @@ class MLPPolicy(_Masked):
         self.bias = nn.Parameter(self.features.new_zeros(hidden))
         self.outer = nn.Parameter(self.features.new_zeros(hidden, n_actions))
 
+    def logits(self) -> Tensor:
+        return torch.tanh(self.features @ self.inner + self.bias) @ self.outer
+
     def forward(self) -> Tensor:
-        return softmax(torch.tanh(self.features @ self.inner + self.bias) @ self.outer, self.allowed)
+        return softmax(self.logits(), self.allowed)
 
 
 class FixedPolicy(nn.Module):

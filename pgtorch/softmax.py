@@ -25,7 +25,7 @@ _TAYLOR = tuple(1 / math.factorial(n) for n in range(13, -1, -1))
 
 
 @inner_kernel
-def _exp(x: float) -> float:
+def exp(x: float) -> float:
     """eˣ for x ≤ 0, to the last bit or so, as 2ᵏ eʳ. Numba vectorises this, but not the library's."""
     x = -800.0 if x < -800.0 else x
     k = (x * 1.4426950408889634 + _ROUNDER) - _ROUNDER
@@ -53,7 +53,7 @@ def softmax_rows(logits: Array, allowed: Array, result: Array) -> None:
         for a in range(n):
             shifted[a] = own[a] - top
     for entry in range(rows * n):
-        pi[entry] = _exp(pi[entry])
+        pi[entry] = exp(pi[entry])
     for row in range(rows):
         weights, total = at(pi, row * n), 0.0
         for a in range(n):

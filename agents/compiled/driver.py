@@ -13,7 +13,7 @@ from pgtorch._runtime.threads import spread
 from pgtorch.agents.compiled import updates
 from pgtorch.agents.compiled.rules import NATURAL, NONE, Step
 from pgtorch.agents.compiled.sources import Source, options_of, source_for
-from pgtorch.agents.compiled.stretch import RAISED, SUPPLIED, Members, run_stretch
+from pgtorch.agents.compiled.stretch import RAISED, SUPPLIED, Members
 from pgtorch.agents.learner import Learner, check_finite
 from pgtorch.agents.record import Record
 from pgtorch.errors import RunError
@@ -89,7 +89,7 @@ class Compiled:
         self.logits = [self.members.logits[span].reshape(shape) for span in self.spans]
         self.found = [self.members.found[span].swapaxes(0, 1).reshape(3, *shape) for span in self.spans]
         self.values = [self.members.value[span].reshape(shape[:-2]) for span in self.spans]
-        return source_for(mdp, first, weights, len(self.learners))
+        return source_for(mdp, first, self.members, len(self.learners), self.rule)
 
     def run(self, first: int, wanted: int) -> list[Record]:
         """Make the updates from `first` up to at most `wanted`, and give the last one's records.
@@ -109,7 +109,7 @@ class Compiled:
         members.progress[:, 0] = first
 
         def task(start: int, stop: int) -> None:
-            run_stretch(source.kernel, members, rule, start, stop, end, np.empty(source.space))
+            source.run(source.kernel, members, rule, start, stop, end, np.empty(source.space))
 
         spread(task, size, (end - first) * source.work)
         for member in range(size):
@@ -127,6 +127,10 @@ class Compiled:
             learner.update.apply(members.logits[member], step)  # type: ignore[union-attr]
             raise RunError(f"the rule raised an error at update {number}.")
         check_finite(torch.from_numpy(pi), "policy", number)
+        if not self.source or not self.source.is_exact:
+            raise RunError(
+                f"training diverged: the estimate at update {number} is not finite. Lower the learning rate."
+            )
         metric = learner.metric
         if not returns_of(metric).long_run:
             metric = replace(metric, weights=members.by_state[member, 0])  # type: ignore[type-var]
@@ -146,7 +150,8 @@ class Compiled:
         if self.rule != NONE:
             logits.detach().copy_(torch.from_numpy(self.logits[index]))
             updates.store(self.rule, learner.update, logits, members.options[span], members.memory[span])
-        fields, logits.grad = source.store(learner, span), _tensor(found[1])
+        fields = source.store(learner, span)
+        logits.grad = _tensor(found[1])
         if not source.is_exact:
             fields |= {
                 "advantages": _tensor(found[2]),

@@ -7,8 +7,13 @@ import numpy as np
 import torch
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.agents.actor_critic import ActorCritic, Samples, critic_error
 from pgtorch.agents.compiled.exact import exact_source
+from pgtorch.agents.compiled.one_step import OneStep, run_steps
+from pgtorch.agents.compiled.rules import SGD
 from pgtorch.agents.compiled.sampled import BySampling
+from pgtorch.agents.compiled.stretch import Members, run_stretch
+from pgtorch.agents.experience import rules_of
 from pgtorch.agents.learner import Learner
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.estimators.protocol import exact
@@ -17,6 +22,7 @@ from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import returns_of
 from pgtorch.sampling.trajectories import STEP_WORK, draw_seeds, prepare_walks
 from pgtorch.sampling.walks import LANES
+from pgtorch.softmax import softmax_rows
 from pgtorch.solver.graph import reaches_several_classes
 
 _MOST_SAMPLED = 2_000_000  # work in one update; past it, the general path gains more from threads
@@ -26,6 +32,7 @@ class Source:
     """`kernel` is what `run_stretch` takes. It needs `space` numbers of scratch, and does `work` for each update."""
 
     is_exact = True
+    run = staticmethod(run_stretch)
 
     def __init__(self, kernel: Any, space: int, work: float) -> None:
         self.kernel, self.space, self.work = kernel, space, work
@@ -80,6 +87,56 @@ class _Sampling(Source):
         return {"env_steps": steps, "logged": {"cut_share": cuts / (self.each * estimator.episodes)}}
 
 
+class _Stepping(Source):
+    is_exact = False
+    run = staticmethod(run_steps)  # type: ignore[assignment]
+
+    def __init__(self, mdp: TabularMDP, agent: ActorCritic, trace: Trace, members: Members) -> None:
+        self.mdp, self.trace, self.members, returns, size = mdp, trace, members, trace.returns, len(members.value)
+        rules = rules_of(returns.task(mdp), members.by_state[0, 0], trace.horizon)
+        kernel = OneStep(
+            *(
+                rules,
+                trace.fades(),
+                returns.gamma ** np.arange(trace.horizon),
+                returns.gamma,
+                returns.scale,
+                returns.long_run,
+            ),
+            *(agent.critic_lr, returns.long_run * agent.center_lr),
+            *(np.zeros((size, 8), np.int64), np.empty((size, mdp.n_states)), np.zeros((size, 8))),
+        )
+        super().__init__(kernel, mdp.n_actions, 50)
+
+    def load(self, learners: Sequence[Learner], first: int, end: int) -> None:
+        self.count, kernel = end - first, self.kernel
+        for index, learner in enumerate(learners):
+            agent: Any = learner.estimator
+            (own,) = agent.members_for(self.mdp, self.mdp.mask.shape, self.trace, learner.generator)
+            kernel.streams[index, :3], kernel.values[index] = own.streams[0], own.critic.values
+            kernel.numbers[index, :2] = own.center, own.earned[0]
+
+    def store(self, learner: Learner, members: slice) -> dict[str, Any]:
+        agent: Any = learner.estimator
+        (own,), kernel, index = agent.members, self.kernel, members.start
+        own.center, own.earned[0], state, action, error, fade, before, cut = kernel.numbers[index].tolist()
+        own.streams[0], own.critic.values = kernel.streams[index, :3], kernel.values[index].copy()
+        learner.env_steps += self.count - 1
+        (pi, gradient, advantages), occupancy = self.members.found[index], self.members.by_state[index, 1]
+        softmax_rows(pi.copy(), self.members.allowed, pi)
+        gradient[:], advantages[:], occupancy[:], values = 0, 0, 0, own.critic.values.copy()
+        occupancy[int(state)], values[int(state)] = kernel.weight * fade, before
+        gradient[int(state)] = kernel.weight * fade * error * ((np.arange(pi.shape[1]) == action) - pi[int(state)])
+        samples = Samples(
+            *map(torch.tensor, map(np.atleast_1d, (int(state), int(action), error, kernel.weight * fade)))
+        )
+        logged = {
+            "cut_share": cut,
+            "critic_error": critic_error(self.mdp, torch.from_numpy(pi), learner.metric, values),
+        }
+        return {"env_steps": 1, "samples": samples, "logged": logged}
+
+
 def _work(mdp: TabularMDP, estimator: Reinforce, trace: Trace) -> float:
     return STEP_WORK * estimator.episodes * trace.horizon + 20 * len(mdp.pair)
 
@@ -94,12 +151,20 @@ def options_of(estimator: Any) -> tuple[Any, ...] | None:
             estimator.baseline,
             estimator.discount_steps,
         )
+    if type(estimator) is ActorCritic and (estimator.episodes, estimator.rollout, estimator.critic) == (1, 1, "table"):
+        on_the_model = estimator.behavior is None and estimator.make_env is None
+        return (estimator.horizon, estimator.critic_lr, estimator.discount_steps) if on_the_model else None
     return () if estimator is exact else None
 
 
-def source_for(mdp: TabularMDP, learner: Learner, weights: Array, count: int) -> Source | None:
-    """For `count` learners like this one, whose members have these `weights` [B, S]."""
+def source_for(mdp: TabularMDP, learner: Learner, members: Members, count: int, rule: int) -> Source | None:
+    """For `count` learners like this one, and their `members`."""
     estimator, returns = learner.estimator, returns_of(learner.metric)
+    weights = members.by_state[:, 0]
+    if isinstance(estimator, ActorCritic):
+        plain = rule == SGD and not returns.entropy and learner.policy.logits.ndim == 2  # type: ignore[union-attr]
+        plain = plain and not (returns.long_run and reaches_several_classes(mdp))
+        return _Stepping(mdp, estimator, estimator.trace(learner.metric), members) if plain else None
     if not isinstance(estimator, Reinforce):
         found = exact_source(mdp, returns)
         return found and Source(*found)

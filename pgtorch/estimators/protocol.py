@@ -23,7 +23,8 @@ class Estimate:
     advantages: Tensor | None = None  # [..., S, A]
     occupancy: Tensor | None = None  # [..., S]
     samples: Any = None  # whatever the update needs
-    logged: dict[str, float] = field(default_factory=dict)  # more columns for a run's metrics.csv
+    #: More columns for a run's metrics.csv: numbers, or functions that give them if the update is logged.
+    logged: dict[str, Any] = field(default_factory=dict)
 
 
 Estimator: TypeAlias = Callable[..., Tensor | Estimate]

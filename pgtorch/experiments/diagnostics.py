@@ -1,5 +1,6 @@
 """The numbers that a run logs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -73,5 +74,10 @@ def rows_of(
             true, true_size = truth[1], norm(truth[1])
             row["gradient_cosine"] = float((gradient / size * true / true_size).sum()) if size and true_size else 0.0
             row["gradient_error"] = float(norm(gradient - true) / true_size) if true_size else None
-        row |= {name: float(value) for name, value in record.logged.items() if row.get(name) is None}
+        row |= {name: _number(value) for name, value in record.logged.items() if row.get(name) is None}
     return rows
+
+
+def _number(value: Any) -> float | None:
+    number = float(value() if callable(value) else value)
+    return None if math.isnan(number) else number

@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from pgtorch._runtime.memory import memory_limit
+from pgtorch.agents.actor_critic import ActorCritic
 from pgtorch.agents.adam import Adam
 from pgtorch.agents.learner import Learner
 from pgtorch.agents.loop import adam_defaults, check_parts
 from pgtorch.agents.natural import NaturalGradient
+from pgtorch.agents.ppo import PPO
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.agents.stepped import EnvReinforce
 from pgtorch.envs.features import pair_features, state_features
@@ -25,7 +27,7 @@ from pgtorch.estimators.protocol import exact
 from pgtorch.experiments import plugins
 from pgtorch.metrics import AverageReward, AverageValue
 from pgtorch.objectives.finite_horizon import FiniteHorizon
-from pgtorch.objectives.protocol import Objective, Returns, returns_of
+from pgtorch.objectives.protocol import Objective, returns_or_plain
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy, is_table, trainable
 from pgtorch.records.settings import Settings
 
@@ -100,6 +102,15 @@ def _reinforce(settings: Settings, world: World, **kwargs: Any) -> Reinforce:
     )
 
 
+def _actor_critic(settings: Settings, world: World, **kwargs: Any) -> ActorCritic:
+    make_env = world.make_env if steps_env(settings, world) else None
+    return ActorCritic(settings.episodes, settings.horizon, settings.trace_decay, make_env=make_env, **kwargs)
+
+
+def _ppo_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[str, Any]:
+    return {"lr": 0.02 if is_table(policy) else 0.001 if isinstance(policy, MLPPolicy) else 0.01}
+
+
 def _adam(settings: Settings, policy: nn.Module, **kwargs: Any) -> Any:
     return (Adam if set(kwargs) <= {"lr", "betas", "eps"} else torch.optim.Adam)(trainable(policy), **kwargs)
 
@@ -112,7 +123,7 @@ def _natural_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> d
     if is_exact and is_table(policy):
         return {"lr": 0.01, "growth": 1.1}
     # The step is η A / (1 − γ), so this moves a logit by a fixed multiple of its advantage whatever γ is.
-    returns = returns_of(metric) if hasattr(metric, "returns") else Returns()
+    returns = returns_or_plain(metric)
     rate = 0.5 / max(returns.entropy, 1) / returns.effective_horizon
     return {"lr": float(f"{rate:.3g}"), "max_change": 0.5} | ({} if is_table(policy) else {"damping": 1e-3})
 
@@ -120,10 +131,15 @@ def _natural_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> d
 PARTS: dict[str, dict[str, Part]] = {
     "metric": {"value": Part(_value), "reward": Part(_reward)},
     "policy": {"table": Part(_table), "timed": Part(_timed), "linear": Part(_linear), "mlp": Part(_mlp)},
-    "gradient": {"exact": Part(lambda settings, world: exact), "reinforce": Part(_reinforce)},
+    "gradient": {
+        "exact": Part(lambda settings, world: exact),
+        "reinforce": Part(_reinforce),
+        "actor-critic": Part(_actor_critic),
+    },
     "optimizer": {
         "adam": Part(_adam, lambda policy, metric, is_exact: adam_defaults(type(policy), metric, is_exact)),
         "sgd": Part(lambda settings, policy, **kwargs: torch.optim.SGD(trainable(policy), **kwargs), _sgd_defaults),
+        "ppo": Part(lambda settings, policy, **kwargs: PPO(**kwargs), _ppo_defaults),
         "natural": Part(lambda settings, policy, **kwargs: NaturalGradient(**kwargs), _natural_defaults),
     },
 }

@@ -13,8 +13,7 @@ import torch
 from pgtorch._runtime.threads import serial_torch
 from pgtorch.agents.learner import Learner, check_finite
 from pgtorch.agents.loop import learn, measure
-from pgtorch.agents.natural import IgnoredEstimator
-from pgtorch.agents.record import Record
+from pgtorch.agents.record import IgnoredEstimator, Record
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, RunError
 from pgtorch.experiments.diagnostics import Row, Truth, rows_of, truth_of

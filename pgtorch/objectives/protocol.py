@@ -123,5 +123,10 @@ def unconstrained_optimum(mdp: TabularMDP, metric: Objective) -> Optimum:
     return best if isinstance(best, Optimum) else Optimum(float(best), None)
 
 
+def returns_or_plain(metric: Objective) -> Returns:
+    """For what only adapts to an objective: one that says nothing has no discount, entropy or time limit."""
+    return returns_of(metric) if hasattr(metric, "returns") else Returns()
+
+
 def is_timed(metric: Objective) -> bool:
-    return hasattr(metric, "returns") and returns_of(metric).timed
+    return returns_or_plain(metric).timed

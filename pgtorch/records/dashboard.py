@@ -29,6 +29,9 @@ TAGS = {
     "gradient_error": "gradient/error",
     "env_steps": "sampling/env_steps",
     "cut_share": "sampling/cut_share",
+    "critic_error": "critic/error",
+    "kl": "ppo/kl",
+    "clipped_share": "ppo/clipped_share",
 }
 _PANELS = ("pictures/policy", "pictures/values", "pictures/distribution")
 _LAYOUT = {

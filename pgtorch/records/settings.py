@@ -84,19 +84,20 @@ class Settings:
     init_scale: float = 0.0
     """The standard deviation of the first logits; 0 starts from the uniform policy."""
     gradient: str = "exact"
-    """Where the gradient comes from: exact, reinforce, or your own module:name."""
+    """Where the gradient comes from: exact, reinforce, actor-critic, or your own module:name."""
     gradient_kwargs: Pairs = field(default_factory=dict)
-    """Arguments of your own estimator; for reinforce, baseline=false or discount_steps=false."""
+    """Arguments of the estimator: discount_steps=false; for reinforce, baseline=false; for actor-critic, rollout=N,
+    critic=table|linear|mlp|action, critic_lr=X or behavior=uniform."""
     episodes: int = 64
-    """The episodes that reinforce samples for each update."""
+    """The episodes sampled for each update, or the streams of a rollout."""
     horizon: int | None = None
     """The most steps in an episode. By default, until gamma^t is 1e-8 (at most 100,000), or 1,000 in the long run."""
     trace_decay: float = 0.97
-    """The trace of reinforce for the average reward or stationary weights: nearer 1, less bias and more noise."""
+    """Actor-critic's lambda, or reinforce's trace in the long run: nearer 1, less bias and more noise."""
     sampler: Literal["auto", "env"] = "auto"
-    """reinforce samples from the world's table if it has one; env makes it call env.step regardless."""
+    """Samples come from the world's table if it has one; env makes them come from env.step regardless."""
     optimizer: str = "adam"
-    """How a gradient becomes a step: adam, sgd, natural, or your own module:name."""
+    """How a gradient becomes a step: adam, sgd, natural, ppo, or your own module:name."""
     optimizer_kwargs: Pairs = field(default_factory=dict)
     """Arguments of the optimiser. For a table with exact gradients, adam defaults to betas=[0.9,0.9] eps=1e-30
     (without entropy) and natural to growth=1.1; growth=1 keeps its step constant."""

@@ -1,0 +1,83 @@
+"""Where an agent's steps come from: the model's table, or copies of a real environment."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.memory import memory_limit
+from pgtorch.agents.stepped import choose, copies_of, state_of
+from pgtorch.envs.readers.toy_text import Env, discrete, step
+from pgtorch.errors import InputError
+from pgtorch.estimators.trace import Trace
+from pgtorch.mdp import TabularMDP
+from pgtorch.sampling.streams import BITS, STATE, TIME, Rules, Steps, play_streams
+from pgtorch.sampling.walks import alias_tables
+
+
+def new_streams(seed: int, count: int) -> Array:
+    streams = np.full((count, 3), -1)
+    streams[:, BITS] = np.random.SeedSequence(seed).generate_state(count, np.uint64).view(np.int64)
+    return streams
+
+
+def rules_of(task: TabularMDP, start: Array, horizon: int) -> Rules:
+    table, whole = task.table, np.array([0, task.n_states])
+    return Rules(table, alias_tables(whole, start), alias_tables(whole, table.initial), task.restarts, horizon)
+
+
+def from_model(rules: Rules, acting: Array, streams: Array, rollout: int | None) -> Steps:
+    size = len(streams) * (rollout or rules.horizon)
+    if size > memory_limit() // 200:
+        raise InputError(f"{size:,} steps in one update are too many to hold. Use fewer episodes, or a rollout.")
+    steps = Steps(*(np.empty(size, kind) for kind in (int, int, float, int, int, bool)))
+    count = play_streams(rules, acting, streams, rollout or 0, steps)
+    return Steps(*(column[:count] for column in steps))
+
+
+class RealStreams:
+    """A copy of the environment for each stream. An episode under way is kept as its seed and actions, to resume it."""
+
+    def __init__(self, make_env: Callable[[], Env], count: int) -> None:
+        self.envs = copies_of(make_env, count)
+        self.n_states = discrete(self.envs[0].observation_space, "observations")[0]
+        self.n_actions, self._first_action = discrete(self.envs[0].action_space, "actions")
+        self.episodes: list[list[int]] = [[] for _ in self.envs]
+
+    def play(self, acting: Array, streams: Array, rollout: int | None, trace: Trace) -> Steps:
+        rows, cumulative = [], acting.cumsum(-1)
+        for index, stream in enumerate(streams):
+            random = np.random.default_rng(int(stream[BITS]) % 2**64)
+            for k in range(rollout or trace.horizon):
+                if stream[STATE] < 0:
+                    self.episodes[index] = [int(random.integers(2**31))]
+                    stream[STATE], stream[TIME] = self._reset(index), 0
+                state, time = int(stream[STATE]), int(stream[TIME])
+                self.episodes[index].append(action := int(choose(cumulative[state], random.random())))
+                reward, following, truncated = self._step(index, action, trace.returns.long_run)
+                following += (following >= 0) * self.n_states * min(time + 1, trace.tables - 1)
+                over = following < 0 or truncated or time + 1 == trace.horizon
+                stream[STATE], stream[TIME] = -1 if over else following, time + 1
+                rows.append((state, action, reward, following, time, over or k + 1 == rollout))
+                if over and not rollout:
+                    break
+            stream[BITS] = random.integers(2**63)
+        return Steps(*map(np.array, zip(*rows, strict=True)))
+
+    def _reset(self, index: int) -> int:
+        return state_of(self.envs[index], self.envs[index].reset(seed=self.episodes[index][0])[0])
+
+    def _step(self, index: int, action: int, restarts: bool) -> tuple[float, int, bool]:
+        env = self.envs[index]
+        observation, reward, terminated, truncated = step(env, action + self._first_action)
+        if terminated:
+            return reward, state_of(env, env.reset()[0]) if restarts else -1, False
+        return reward, state_of(env, observation), truncated
+
+    def replay(self, episodes: Any, streams: Array) -> None:
+        self.episodes = [list(episode) for episode in episodes]
+        for index in np.flatnonzero(streams[:, STATE] >= 0).tolist():
+            self._reset(index)
+            for action in self.episodes[index][1:]:
+                self._step(index, action, restarts=True)

@@ -1,0 +1,166 @@
+import math
+from collections import deque
+from pathlib import Path
+from types import SimpleNamespace
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import pgtorch as pg
+
+from support import close, gradient, masked, random_logits, random_mdp, run, uniform
+
+VALUE, REWARD = pg.AverageValue(0.8), pg.AverageReward()
+
+
+def with_critic(agent, mdp, pi, metric, values):
+    """The agent, once its critic has been set."""
+    agent(mdp, pi, metric)
+    agent.members[0].critic.values[:] = np.ravel(values)
+    return agent
+
+
+@pytest.mark.parametrize("real", [False, True])
+@pytest.mark.parametrize(
+    ("metric", "options"),
+    [
+        (pg.AverageValue(0.8, entropy=0.2), {}),
+        (REWARD, {}),
+        (VALUE, {"behavior": [[0.3, 0.7]] * 3}),
+        (pg.FiniteHorizon(4, final_values=[1, 2, 3], timed=True), {}),
+    ],
+)
+def test_the_agents_gradient_has_the_estimators_exact_mean(metric, options, real):
+    mdp, critic = random_mdp(2, 3, 2, 2, 0.2), torch.tensor([1.0, -2, 0.5]).double()
+    pi = random_logits(mdp, batch=(4,) * getattr(metric, "timed", False)).softmax(-1)
+    agent = pg.ActorCritic(
+        10 if real else 200, 4, 0.5, critic_lr=0, make_env=(lambda: pg.TabularEnv(mdp)) if real else None, **options
+    )
+    with_critic(agent, mdp, pi, metric, critic.expand(pi.shape[:-1]))
+    mean = pg.actor_critic_moments(mdp, pi, metric, critic=critic, horizon=4, trace_decay=0.5, **options).mean
+    samples = torch.stack([gradient(lambda pi: agent(mdp, pi, metric), pi.log()) for _ in range(150)])
+    errors = 5 * samples.std(0) / math.sqrt(150) + 1e-12
+    assert ((samples.mean(0) - mean).abs() <= errors).all() and (mean.abs() > errors).any()
+
+
+@pytest.mark.parametrize("metric", [VALUE, REWARD])
+@pytest.mark.parametrize("critic", ["table", "linear", "mlp", "action"])
+def test_each_critic_learns_the_true_values(critic, metric):
+    mdp, agent = random_mdp(2, 4, 2, 6, 0.1), pg.ActorCritic(64, 50, critic=critic)
+    records = list(pg.ascend(mdp, pg.SoftmaxPolicy(4, 2), metric, updates=150, estimator=agent, update=lambda *_: None))
+    first, last = (record.logged["critic_error"]() for record in (records[0], records[-1]))
+    assert last < 0.3 * first
+    if metric is VALUE:
+        shares, values = pg.discounted_occupancy(mdp, uniform(mdp), 0.8), pg.state_values(mdp, uniform(mdp), 0.8)
+        close(first, (shares @ values**2 / shares.sum()).sqrt())
+
+
+def test_one_step_is_the_textbooks_update():
+    mdp, policy = random_mdp(3, 4, 2, 2, 0.2), pg.SoftmaxPolicy(4, 2)
+    seen = []
+
+    class Watched(gymnasium.Wrapper):
+        def step(self, action):
+            seen.append((self.env.s, action, *super().step(action)))
+            return seen[-1][2:]
+
+    agent = pg.ActorCritic(1, rollout=1, critic_lr=0.3, make_env=lambda: Watched(pg.TabularEnv(mdp)))
+    deque(
+        pg.ascend(None, policy, VALUE, updates=60, estimator=agent, update=torch.optim.SGD(policy.parameters(), 0.2)), 0
+    )
+    theta, v, discount = np.zeros((4, 2)), np.zeros(4), 1
+    for s, a, following, reward, terminated, *_ in seen:
+        delta = reward + 0.8 * v[following] * (not terminated) - v[s]
+        v[s] += 0.3 * delta
+        theta[s] += 0.2 * discount * delta * (np.eye(2)[a] - np.exp(theta[s]) / np.exp(theta[s]).sum())
+        discount = 1 if terminated else 0.8 * discount
+    close(policy.logits, theta)
+
+
+@pytest.mark.parametrize("metric", [VALUE, pg.AverageValue(0.8, "stationary")])
+def test_its_kernel_agrees_with_the_general_loop_whatever_every_is(metric):
+    mdp, results = masked(random_mdp(3, 5, 3, 6, 0.2), 1), []
+    for kind, every in [(pg.SoftmaxPolicy, 1), (pg.SoftmaxPolicy, 70), (type("General", (pg.SoftmaxPolicy,), {}), 70)]:
+        policy, parts = (
+            kind(5, 3, mdp.allowed),
+            {"estimator": pg.ActorCritic(1, 7, rollout=1), "generator": torch.Generator()},
+        )
+        *_, last = pg.ascend(
+            mdp, policy, metric, updates=200, update=torch.optim.SGD(policy.parameters(), 0.1), every=every, **parts
+        )
+        results.append(
+            [
+                policy.logits,
+                last.objective,
+                last.gradient,
+                last.occupancy,
+                last.samples.advantages,
+                last.logged["critic_error"](),
+            ]
+        )
+    for each, seldom, general in zip(*results, strict=True):
+        close(each, seldom, 0)
+        close(each, general, 1e-10)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--gradient-kwargs critic=mlp --optimizer ppo",
+        "--gradient-kwargs rollout=1 --episodes 1 --optimizer sgd --lr 0.1 --metric reward",
+        "--gradient-kwargs rollout=3 critic=action behavior=uniform --env FrozenLake-v1 --sampler env --episodes 2",
+    ],
+)
+def test_agents_resume_and_batch_over_seeds(words):
+    words = ["--gradient", "actor-critic", *words.split()]
+    assert run("train", *words, "--seed", 1, "--updates", 9, "--record", "minimal", "--out", "whole") == 0
+    assert (
+        run("train", *words, "--seeds", 2, "--updates", 4, "--out", "parts")
+        == run("train", "--resume", "parts", "--updates", 9)
+        == 0
+    )
+    assert Path("whole/metrics.csv").read_text() == Path("parts/seed-1/metrics.csv").read_text()
+    history = pg.load_run("whole").history
+    assert (
+        np.isfinite(history["critic_error"]).all()
+        and history["env_steps"][-1] > 0
+        and ("kl" in history) == ("ppo" in words)
+    )
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_ppo_is_adam_on_the_clipped_objective(sampled):
+    mdp, pi = random_mdp(0, 3, 2), (logits := random_logits(random_mdp(0, 3, 2))).softmax(-1)
+    states, actions = torch.tensor([0, 0, 1, 1, 2, 2, 0]), torch.tensor([0, 1, 0, 1, 0, 1, 0])
+    advantages, weights = torch.randn(7).double(), 1 / 7
+    samples = SimpleNamespace(states=states, actions=actions, advantages=advantages)
+    if not sampled:
+        states, actions, advantages = states[:6], actions[:6], pg.advantages(mdp, pi, VALUE).ravel()
+        weights = (pg.discounted_occupancy(mdp, pi, 0.8)[:, None] * pi).ravel()
+    theta = logits.clone().requires_grad_()
+    adam = torch.optim.Adam([theta], 0.1, maximize=True)
+    for _ in range(6):
+        adam.zero_grad()
+        ratio = (theta.softmax(-1) / pi)[states, actions]
+        (weights * torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)).sum().backward()
+        adam.step()
+    policy = pg.SoftmaxPolicy.from_logits(logits)
+    estimator = (lambda mdp, pi, metric, generator: pg.Estimate(pi.sum(), samples=samples)) if sampled else pg.exact
+    (record,) = pg.ascend(
+        mdp, policy, VALUE, updates=1, estimator=estimator, update=pg.PPO(0.1, epochs=6, minibatches=1)
+    )
+    close(policy.logits, theta, 1e-7)
+    assert record.logged["clipped_share"] > 0 and record.logged["kl"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adam", "ppo"])
+@pytest.mark.parametrize("world", ["", "--metric reward", "--env FrozenLake-v1 --gamma 0.99"])
+def test_defaults_leave_little_of_the_gap_for_each_of_ten_seeds(world, optimizer):
+    words = f"{world} --gradient actor-critic --optimizer {optimizer} --seeds 10 --record minimal --out runs"
+    assert run("train", *words.split()) == 0
+    gaps = np.array([pg.load_run(path).history["gap"] for path in Path("runs").iterdir()])
+    print(world, optimizer, (gaps[:, -1] / gaps[:, 0]).max())
+    assert len(gaps) == 10 and (gaps[:, -1] <= 0.05 * gaps[:, 0]).all()
