@@ -103,7 +103,9 @@ class ActorCritic:
         members = self.members_for(mdp, pi.shape, trace, generator)
         sizes: Any = members[0].real or mdp
         policies = trace.rows(plain_policies(sizes, pi)) if self.make_env else trace.policies(mdp, pi)
-        acting, ratios = behaviour_of(sizes, pi, self._behaviour(mdp, pi), trace)
+        acting, ratios = behaviour_of(
+            sizes, pi, behaviour_named(self.behavior, np.ones(pi.shape[-2:]) if mdp is None else mdp.mask), trace
+        )
         sums, totals, samples = np.zeros((*policies.shape, 2)), np.zeros((len(members), 3)), []
         self._error = (
             None if mdp is None or len(members) > 1 else critic_error(mdp, pi, metric, self.values(members[0], pi))
@@ -133,14 +135,6 @@ class ActorCritic:
         return replace(
             found, samples=self._samples, logged=found.logged | ({"critic_error": self._error} if self._error else {})
         )
-
-    def _behaviour(self, mdp: Any, pi: Tensor) -> Any:
-        if not isinstance(self.behavior, str):
-            return self.behavior
-        if self.behavior != "uniform":
-            raise InputError(f"behavior must be probabilities [S, A] or uniform, not {self.behavior!r}.")
-        allowed = np.ones(pi.shape[-2:]) if mdp is None else mdp.mask
-        return allowed / allowed.sum(-1, keepdims=True)
 
     def _play(self, mdp: Any, member: Member, acting: Array, trace: Trace, index: int, pi: Tensor) -> Steps:
         if member.real:
@@ -251,6 +245,14 @@ class ActorCritic:
             if member.real:
                 member.real.replay(state["episodes"], member.streams)
         self._loaded = []
+
+
+def behaviour_named(behavior: Any, allowed: Array) -> Any:
+    if not isinstance(behavior, str):
+        return behavior
+    if behavior != "uniform":
+        raise InputError(f"behavior must be probabilities [S, A] or uniform, not {behavior!r}.")
+    return allowed / allowed.sum(-1, keepdims=True)
 
 
 def critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Array) -> Callable[[], float] | None:

@@ -17,7 +17,7 @@ _WORLD = ("env", "env_kwargs", "gamma", "weights", "init_scale")
 
 @dataclass(frozen=True)
 class Options:
-    """Measure REINFORCE and its common variants against the exact gradient, in a world or at a saved run's policy."""
+    """Measure REINFORCE's variants, or actor-critic, against the exact gradient, in a world or at a saved run."""
 
     run: tyro.conf.Positional[Path | None] = None
     """A run's folder: audit its latest policy, in its world."""
@@ -31,12 +31,17 @@ class Options:
     """The states that the average value averages over."""
     init_scale: float = 0.0
     """The standard deviation of the policy's logits; 0 is the uniform policy."""
-    episodes: int = 10_000
-    """The episodes sampled for each estimator, in 100 batches."""
+    gradient: Literal["reinforce", "actor-critic"] | None = None
+    """The estimator: by default a run's own, and otherwise reinforce."""
+    critic: Literal["linear", "zero", "true"] = "linear"
+    """Actor-critic's critic where no run brings one; linear is where TD(0) settles on the world's features."""
+    episodes: int | None = None
+    """For reinforce, those sampled for each variant (10,000). For actor-critic, those to find the best lambda for (64,
+    or a run's own)."""
     horizon: int | None = None
     """The horizon of the estimator that is cut short; by default 1 / (1 - gamma), and at most 100."""
-    trace_decays: tuple[float, ...] = (0.5, 0.9, 0.97, 0.99, 0.999)
-    """The traces of the estimators of the average reward's gradient."""
+    trace_decays: tuple[float, ...] = ()
+    """Actor-critic's lambdas, or the traces of reinforce for the average reward. By default, a range of each."""
     seed: int = 0
     """The seed of the logits and of all sampling."""
     out: Path = Path("audit.png")
@@ -53,7 +58,16 @@ def main(arguments: Sequence[str] | None) -> None:
     from pgtorch.commands.auditing import audit
 
     with announcing_compilation():
-        audit(options.run, changes, options.episodes, options.horizon, options.trace_decays, options.out)
+        audit(
+            options.run,
+            changes,
+            options.gradient,
+            options.critic,
+            options.episodes,
+            options.horizon,
+            options.trace_decays,
+            options.out,
+        )
 
 
 if __name__ == "__main__":

@@ -1,23 +1,30 @@
 """The audit's table and figure."""
 
 import math
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from pgtorch.analysis.audit import BATCHES, Finding, Sampled, examine, variants
 from pgtorch.analysis.moments import check_size
 from pgtorch.cli import printable, say, table
+from pgtorch.commands.tracing import LAMBDAS, audit_lambdas, describe, own_subject, subject_with
 from pgtorch.envs.readers.sources import open_world
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.experiments.parts import build, seeded
 from pgtorch.experiments.saved import trained_policy
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure
+from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageValue
+from pgtorch.policies import SoftmaxPolicy
 from pgtorch.records.settings import Settings
 
+_BUILT_IN, _TRACES = ("reinforce", "actor-critic"), (0.5, 0.9, 0.97, 0.99, 0.999)
 _HEADER = ["", "horizon", "bias", "sampled", "H=∞", "angle", "sampled", "variance", "sampled", "episodes"]
 _KEY = """\
 bias      the norm of the mean error, over the gradient's norm; H=∞ is the same with no horizon
@@ -29,26 +36,62 @@ sampled   the figure to its left from {episodes:,} episodes, with a 95% interval
 
 @plain_text()
 def audit(
-    run: Path | None, changes: dict[str, Any], episodes: int, short: int | None, traces: tuple[float, ...], out: Path
+    run: Path | None,
+    changes: dict[str, Any],
+    gradient: str | None,
+    critic: str,
+    episodes: int | None,
+    short: int | None,
+    traces: tuple[float, ...],
+    out: Path,
 ) -> None:
     check_figure_name(out)
-    episodes = BATCHES * math.ceil(check_count("episodes", episodes) / BATCHES)
     traces = tuple(check_number("a trace decay", trace, 0, 1) for trace in traces)
+    episodes = None if episodes is None else check_count("episodes", episodes)
     if run is None:
         settings = Settings().changed(changes)
         world = open_world(settings.env, settings.env_kwargs)
         mdp, note, pi = world.mdp, world.note, build(settings, "policy", world, seeded(settings.seed))().detach()
-        subject = f"logits of deviation {settings.init_scale:g}" if settings.init_scale else "the uniform policy"
+        where = f"logits of deviation {settings.init_scale:g}" if settings.init_scale else "the uniform policy"
     else:
         saved, pi = trained_policy(run)
-        mdp, note, subject = saved.world, f"{run} has no exact model.", f"the policy of {run}"
+        mdp, note, where = saved.world, f"{run} has no exact model.", f"the policy of {run}"
         settings = saved.config.changed(changes)
-    if pi.ndim > 2:
-        raise InputError(f"{run} has a timed policy, and an audit takes a stationary one.")
     if mdp is None:
         raise InputError(f"{note} An audit needs the exact gradient.")
     check_size(mdp.n_states)
+    if run and settings.gradient == (gradient or settings.gradient) in _BUILT_IN and ":" not in settings.metric:
+        own, count = own_subject(run, replace(saved, config=settings)), episodes or settings.episodes
+        if settings.gradient == "actor-critic":
+            title = f"{settings.env} at {where}, by its own critic and parameters"
+            return audit_lambdas(own, traces or (*LAMBDAS, settings.trace_decay), count, title, out)
+        with suppress(InputError):  # the variants below have their own, wider, limits
+            row = describe(own.errors(settings.trace_decay), settings.episodes)
+            header = ["bias", "variance", f"error of {settings.episodes:,} episodes"]
+            say(f"The run's own estimator, by its own baseline and parameters\n{table(header, [row])}\n")
+    if pi.ndim > 2:
+        raise InputError(f"{run} has a timed policy, and the variants of an audit take a stationary one.")
     value = AverageValue(settings.gamma, "initial" if settings.weights == "stationary" else settings.weights)
+    if gradient == "actor-critic":
+        subject = subject_with(critic, mdp, SoftmaxPolicy.from_logits(pi.log()), value)
+        title = f"{settings.env} at {where}, gamma {value.gamma:.12g}, with the {critic} critic"
+        return audit_lambdas(subject, traces or LAMBDAS, episodes or Settings.episodes, title, out)
+    episodes = BATCHES * math.ceil((episodes or 10_000) / BATCHES)
+    _audit_variants(mdp, pi, value, settings, where, episodes, short, traces or _TRACES, out, is_run=run is not None)
+
+
+def _audit_variants(
+    mdp: TabularMDP,
+    pi: Tensor,
+    value: AverageValue,
+    settings: Settings,
+    subject: str,
+    episodes: int,
+    short: int | None,
+    traces: tuple[float, ...],
+    out: Path,
+    is_run: bool,
+) -> None:
     short = round(1 / max(1 - value.gamma, 0.01)) if short is None else check_count("horizon", short)
     generator = seeded(settings.seed + 1)
     findings = [
@@ -60,7 +103,7 @@ def audit(
     if not any(findings):
         raise InputError(
             "the true gradients are 0 at this policy, to within rounding, so no error can be measured against them."
-            + " Audit a run that stopped before it converged, with fewer --updates." * (run is not None)
+            + " Audit a run that stopped before it converged, with fewer --updates." * is_run
         )
     say(f"{settings.env} at {subject}; gradients by tabular logits")
     for title, part in parts.items():

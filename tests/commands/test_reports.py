@@ -15,6 +15,7 @@ from PIL import Image
 import pgtorch as pg
 from pgtorch.analysis.audit import examine, variants
 from pgtorch.commands.evaluation import _rules_out
+from pgtorch.records import checkpoint
 
 from support import close, run, uniform
 
@@ -138,3 +139,29 @@ def test_ticks_of_many_steps_stay_apart(monkeypatch):
     figures[0].draw_without_rendering()
     boxes = [label.get_window_extent() for label in figures[0].axes[0].get_xticklabels()]
     assert min(right.x0 - left.x1 for left, right in pairwise(boxes)) > 5
+
+
+def test_the_audit_of_actor_critic_names_the_best_lambda(capsys):
+    best = []
+    for episodes in (1, 10**8):
+        assert run("audit", "--gradient", "actor-critic", "--episodes", episodes, "--trace-decays", 0, 0.5, 1) == 0
+        best += re.findall(r"episodes is (\S+)\.", text := capsys.readouterr().out)
+    assert best == ["0", "1"] and re.search(r"^1 +0\.0%", text, re.M) and Path("audit.png").exists()
+
+
+@pytest.mark.parametrize("gradient", ["actor-critic", "reinforce"])
+def test_the_audit_of_a_run_uses_its_own_estimator_and_parameters(gradient, capsys):
+    words = "--env-kwargs layout=S.X/..G --policy linear --horizon 5 --trace-decay 0.3 --updates 4 --out run"
+    assert run("train", *words.split(), "--gradient", gradient) == run("audit", "run", "--episodes", 100) == 0
+    saved, state = pg.load_run("run"), checkpoint.load(Path("run/checkpoint.safetensors"))["estimator"]
+    case = saved.world, saved.policy, saved.metric
+    if gradient == "reinforce":
+        sums, weights = state["running"][:-1].T
+        moments = pg.reinforce_moments(*case, horizon=5, baseline=(sums / weights).nan_to_num())
+    else:
+        moments = pg.actor_critic_moments(
+            *case, horizon=5, trace_decay=0.3, critic=state["members"][0]["critic"]["values"]
+        )
+    (truth,) = torch.autograd.grad(saved.metric(saved.world, saved.policy()), saved.policy.weights)
+    bias, variance = (moments.mean - truth).norm() / truth.norm(), moments.total_variance / truth.norm() ** 2
+    assert re.search(rf"{bias:.1%} +{variance:.3g} ", capsys.readouterr().out)
