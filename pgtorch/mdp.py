@@ -23,7 +23,7 @@ from pgtorch.errors import InputError
 Result = TypeVar("Result")
 
 _MAX_DENSE_ENTRIES = 2**28
-_DESCRIPTION = ("grid", "features", "captions", "restarts")
+_DESCRIPTION = ("grid", "features", "captions", "restarts", "_observations")
 
 
 class Table(NamedTuple):
@@ -86,6 +86,7 @@ class TabularMDP:
         self.grid: Grid | None = None
         #: What a linear or neural policy sees of each state [S, F], where the world prescribes that.
         self.features: Array | None = None
+        self._observations: Any = None
         #: What pictures call a state and an action.
         self.captions = ("state", "action")
         #: Whether a terminating outcome moves straight to the start distribution: see `continuing`.
@@ -201,6 +202,20 @@ class TabularMDP:
     def allowed(self) -> Tensor:
         """Whether each action may be taken in each state, [S, A]."""
         return torch.tensor(self.mask)
+
+    @property
+    def observations(self) -> Any:
+        """What the environment shows in each state, in order: an array [S, ...] if they stack, and otherwise a list."""
+        return np.arange(self.n_states) if self._observations is None else self._observations
+
+    @observations.setter
+    def observations(self, shown: Any) -> None:
+        is_flat = (
+            all(np.isscalar(part) for part in shown[0])
+            if isinstance(shown[0], tuple)
+            else not isinstance(shown[0], dict)
+        )
+        self._observations = np.array(shown) if is_flat else list(shown)
 
     def replace(self, *, rewards: Any = None, allowed: Any = None, initial: Any = None) -> Self:
         """The same world with other `rewards` [S, A], fewer `allowed` actions or another start distribution.

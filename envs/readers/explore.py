@@ -24,6 +24,7 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self.numbers: dict[Hashable, int] = {}
+        self.shown: dict[Hashable, Any] = {}  # the observation of each key met in the search
 
     def key(self, observation: Any) -> Hashable:
         space = self.env.observation_space
@@ -44,9 +45,11 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
             if space.n > MAX_STATES:
                 raise NoModel(f"it has no table, and its {space.n:,} states are more than the {MAX_STATES:,} explored.")
             self.numbers = {int(space.start) + s: s for s in range(space.n)}
+            self.shown = {key: key for key in self.numbers}
         elif not space.is_np_flattenable or np.issubdtype(flatten_space(space).dtype, np.floating):
             raise NoModel("its observations are continuous, so it has no finite set of states.")
         key = only_start(self.env, self.key)
+        self.shown.setdefault(key, copy.deepcopy(self.env.reset()[0]))
         # Copies share what a step cannot change, and the generator, so that any use of it shows.
         self._shared: list[object] = [self.env.np_random]
         layer: Any = self.env
@@ -64,7 +67,9 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
         except (TypeError, copy.Error) as error:
             raise NoModel(f"it has no table, and cannot be copied to explore it ({error}).") from None
         observation, reward, terminated, _ = step(env, action)
-        return self.key(observation), env, reward, terminated
+        if (key := self.key(observation)) not in self.shown:
+            self.shown[key] = copy.deepcopy(observation)
+        return key, env, reward, terminated
 
 
 def explore(env: Numbered) -> TabularMDP:
@@ -89,4 +94,6 @@ def explore(env: Numbered) -> TabularMDP:
     n_states = len(env.numbers)
     outcomes += [(s, a, 1.0, s, 0.0, True) for s in range(n_states) if s not in found for a in range(n_actions)]
     env.observation_space = Discrete(n_states)
-    return TabularMDP.from_outcomes(*np.array(outcomes, float).T, np.eye(1, n_states, start)[0])  # type: ignore[call-arg]
+    mdp = TabularMDP.from_outcomes(*np.array(outcomes, float).T, np.eye(1, n_states, start)[0])  # type: ignore[call-arg]
+    mdp.observations = [env.shown[key] for key in env.numbers]
+    return mdp

@@ -20,7 +20,7 @@ _MOST_COMPRESSED = 5_000_000  # outcomes; past this, compressing takes longer th
 
 _ARRAYS = ("transitions", "rewards", "initial", "terminal")
 _OUTCOMES = ("state", "action", "probability", "next_state", "reward", "terminated", "initial")
-_EXTRAS = ("restarts", "grid_rows", "grid_moves", "features", "captions", "allowed")
+_EXTRAS = ("restarts", "grid_rows", "grid_moves", "features", "captions", "allowed", "observations")
 
 
 def read_map(path: Path) -> tuple[str, ...]:
@@ -38,6 +38,12 @@ def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
         arrays.update(grid_rows=mdp.grid.rows, grid_moves=mdp.grid.moves)
     if mdp.features is not None:
         arrays.update(features=mdp.features)
+    if (
+        isinstance(shown := mdp.observations, np.ndarray)
+        and shown.dtype != object
+        and not np.array_equal(shown, range(mdp.n_states))
+    ):
+        arrays.update(observations=shown)
     if mdp.masked:
         arrays.update(allowed=mdp.mask)
     if mdp.captions != ("state", "action"):
@@ -93,6 +99,8 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
         if (mdp.grid.cells() != "#").sum() != mdp.n_states or len(mdp.grid.moves) != mdp.n_actions:
             raise InputError("grid_rows and grid_moves do not match its states and actions.")
     mdp.features = extras.get("features")
+    if "observations" in extras:
+        mdp.observations = extras["observations"]
     state, action = map(str, extras.get("captions", mdp.captions))
     mdp.captions = state, action
     return mdp.continuing() if extras.get("restarts", False) else mdp

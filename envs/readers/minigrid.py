@@ -49,7 +49,7 @@ class NumberedMinigrid(Numbered):
         self.reset()
         if hasattr(self.world, "instrs"):
             raise NoModel("a BabyAI mission keeps its progress outside the grid, where exploring cannot see it.")
-        return self.key(None), self._save()
+        return self._found(), self._save()
 
     def attempt(self, saved: Any, action: int) -> tuple[Hashable, Any, float, bool]:
         world = self.world
@@ -58,7 +58,12 @@ class NumberedMinigrid(Numbered):
         for door, flags in zip(self._doors, doors, strict=True):
             door.is_open, door.is_locked = flags
         _, reward, terminated, _, _ = world.step(action)
-        return self.key(None), self._save(), reward, terminated
+        return self._found(), self._save(), reward, terminated
+
+    def _found(self) -> Hashable:
+        if (key := self.key(None)) not in self.shown:
+            self.shown[key] = type(self.world).gen_obs(self.world)
+        return key
 
 
 def _quick_copy(world: Any) -> Any:

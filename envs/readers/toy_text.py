@@ -73,6 +73,7 @@ def read_table(env: Env) -> TabularMDP:
             allowed[s] = True
     columns = np.array(outcomes).reshape(-1, 6).T
     mdp = TabularMDP.from_outcomes(*columns, _initial(env, n_states, first_state), allowed)  # type: ignore[call-arg]
+    mdp.observations = first_state + np.arange(n_states)
     mdp.grid = _grid(env.unwrapped, mdp)
     return mdp
 

@@ -197,3 +197,16 @@ def test_reading_an_environment_draws_nothing_and_leaves_its_random_state():
     pg.make_mdp(read)
     assert read.render_mode == "human" and draws(read) == draws(twin)
     assert open_world("FrozenLake-v1", {"render_mode": "human"}).make_env().render_mode is None
+
+
+def test_observations_are_what_each_state_shows():
+    seen = TransformObservation(
+        Walk(), lambda cell: np.array([cell, 2 * cell]), gymnasium.spaces.MultiDiscrete([14, 28])
+    )
+    mdp = pg.make_mdp(seen)
+    pg.save_mdp(mdp, "walk.npz")
+    assert mdp.observations.tolist() == pg.make_mdp("walk.npz").observations.tolist() == [[10, 20], [11, 22], [12, 24]]
+    assert pg.make_mdp(Walk()).observations.tolist() == [10, 11, 12, 13]
+    with pytest.warns(UserWarning, match="seed 0"):
+        first = pg.make_mdp("MiniGrid-Empty-5x5-v0").observations[0]
+    assert np.array_equal(first["image"], gymnasium.make("MiniGrid-Empty-5x5-v0").reset(seed=0)[0]["image"])
