@@ -48,5 +48,5 @@ bench: .venv/.bench
 	rm -rf .oldest
 	$(CONDA) create --yes --quiet --prefix ./.oldest --channel conda-forge python=3.11 pip \
 		"py$(filter torch==%,$(OLDEST))=cpu_generic*"
-	.oldest/bin/python -m pip install --quiet $(OLDEST) "setuptools<81" --editable ".[dev]"
+	.oldest/bin/python -m pip install --quiet $(OLDEST) "setuptools<81" --editable ".[test]"
 	touch $@

@@ -76,6 +76,39 @@ def test_the_rates_of_convergence():
     assert soft[100_000] < 1e-14
 
 
+def test_the_semi_gradient_climbs_the_wrong_way():
+    """With p = 0.9, v(1) = 2p and v(2) = 1 − p. The weights (½, ⅛, ⅜) become visits (½, ⅛ + p/2, ⅜ + (1 − p)/2)."""
+    true, semi = example("imani", updates=150).values()
+    close([true[:2], semi[:2]], [[1.0775, 0.09 * (2 * 0.575 - 0.425)], [1.0775, 0.09 * (2 / 8 - 3 / 8)]])
+    close([true[2], semi[2]], [1.25, 0.875], 0.01)
+
+
+def test_ppo_sticks_when_it_samples():
+    stuck, exact = example("hsu", runs=30)
+    assert abs(stuck - 0.37) < 3 * math.sqrt(0.37 * 0.63 / 30) and exact > 0.99
+
+
+@pytest.mark.slow
+def test_stable_baselines_buffer_passes_and_each_planted_bug_is_caught():
+    verdicts = runpy.run_path(str(ROOT / "examples/check_gae.py"))["main"](samples=600)
+    assert [verdict.biased for verdict in verdicts.values()] == [False, True, True, True]
+
+
+@pytest.mark.slow
+def test_a_stable_baselines_agent_gets_its_exact_score():
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    agent = runpy.run_path(str(ROOT / "examples/stable_baselines.py"))["main"](steps=8000)
+    for name in ("greedy", "sampling"):
+        saved = pg.load_run(f"runs/{name}")
+        exact, sampled = (
+            saved.summary["objective"],
+            evaluate_policy(agent, agent.env, 600, deterministic=name == "greedy")[0],
+        )
+        assert abs(sampled - exact) <= 4 * math.sqrt(exact * (1 - exact) / 600) and saved.summary["env_steps"] == 8192
+        close(saved.summary["optimum"], 0.7441902878, 1e-10)
+
+
 def test_the_log_barriers_optimum():
     """At the optimum r(a) + (0.1 / 3) / π(a) is the same for each arm, and π sums to 1."""
     rewards = np.array([1, 0.9, 0.1])
