@@ -120,14 +120,13 @@ class ActorCritic:
             ratio = ratios[index].ravel()[pairs]
             advantages, totals[index] = self._learn(member, steps, policies[index].numpy(), ratio, trace, pi.shape[-2])
             for column, weights in enumerate((fades * advantages, fades)):
-                sums[index, ..., column].flat = np.bincount(pairs, weights, acting[index].size)
+                sums[index].reshape(-1, 2)[:, column] = np.bincount(pairs, weights, acting[index].size)
             samples.append((steps.state + index * len(bonus), steps.action, advantages, fades * ratio))
         weight = trace.returns.scale / (self.rollout or trace.horizon) if trace.returns.long_run else 1.0
         self._tally, self._pi = Tally.of(sums, totals, self.episodes, weight), pi.detach()
-        states, actions, advantages, weights = (
-            torch.from_numpy(np.concatenate(part)) for part in zip(*samples, strict=True)
-        )
-        self._samples = Samples(states, actions, advantages, weights * (weight / self.episodes))
+        columns = [torch.from_numpy(np.concatenate(part)) for part in zip(*samples, strict=True)]
+        columns[-1] *= weight / self.episodes
+        self._samples = Samples(*columns)
         return trace.surrogate(pi, self._tally, ratios=ratios)
 
     def as_estimate(self, objective: Tensor) -> Estimate:

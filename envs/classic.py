@@ -61,7 +61,9 @@ def dadashi(render_mode: str | None = None) -> TabularEnv:
     Start: uniform. Termination: none.
     """
     transitions = [[[0.7, 0.3], [0.99, 0.01]], [[0.2, 0.8], [0.99, 0.01]]]
-    return TabularEnv(TabularMDP.from_arrays(transitions, [[-0.45, -0.1], [0.5, 0.5]]), render_mode)
+    return TabularEnv(
+        TabularMDP.from_arrays(transitions, [[-0.45, -0.1], [0.5, 0.5]], order="state-first"), render_mode
+    )
 
 
 def chain(length: int = 10, n_actions: int = 4, render_mode: str | None = None) -> TabularEnv:
@@ -95,7 +97,7 @@ def garnet(
     chances, reward = random.dirichlet(np.ones(branching), shape), random.random(shape)
     starts = np.arange(0, next_state.size + 1, branching)
     moves = csr_array((chances.ravel(), next_state.ravel(), starts), shape=(reward.size, n_states))
-    return TabularEnv(TabularMDP.from_arrays(moves, reward), render_mode)
+    return TabularEnv(TabularMDP.from_arrays(moves, reward, order="state-first"), render_mode)
 
 
 def gambler(heads: float = 0.4, goal: int = 100, render_mode: str | None = None) -> TabularEnv:

@@ -16,14 +16,9 @@ from typing import Any, TextIO, TypeVar
 
 import tyro
 
-from pgtorch.errors import InputError, RunError
+from pgtorch.errors import InputError, RunError, printable
 
 Options = TypeVar("Options")
-
-
-def printable(text: object) -> str:
-    """Text with its control characters spelt out, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def quoted(path: object) -> str:

@@ -32,3 +32,8 @@ def _span(low: float, high: float) -> str:
     if high < math.inf:
         return f" from {low:,} to {high:,}"
     return f" of at least {low:,}" if low > -math.inf else ""
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelt out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))

@@ -7,23 +7,26 @@ no outcomes.
 
 import copy
 import hashlib
+import html
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import TOLERANCE, Numbers, action_sets, as_flags, as_indices, as_numbers, check_distribution, shaped
 from pgtorch.errors import InputError
+from pgtorch.forms import entries_of, rewards_of
 
 Result = TypeVar("Result")
 
 _MAX_DENSE_ENTRIES = 2**28
-_DESCRIPTION = ("grid", "features", "captions", "restarts", "_observations")
+_ROUNDING = 1e-12  # a probability that is negative by less than this is 0
+_DESCRIPTION = ("state_names", "action_names", "grid", "features", "captions", "restarts", "_observations")
 
 
 class Table(NamedTuple):
@@ -87,11 +90,16 @@ class TabularMDP:
         #: What a linear or neural policy sees of each state [S, F], where the world prescribes that.
         self.features: Array | None = None
         self._observations: Any = None
+        #: From a table that names them.
+        self.state_names: tuple[str, ...] | None = None
+        self.action_names: tuple[str, ...] | None = None
         #: What pictures call a state and an action.
         self.captions = ("state", "action")
         #: Whether a terminating outcome moves straight to the start distribution: see `continuing`.
         self.restarts = False
         possible = probability.arrays()[0] != 0
+        if not probability.live:
+            possible &= (probability.arrays()[0] > 0) | ~(probability.arrays()[0] > -_ROUNDING)
         self.mask = self._action_sets(allowed, pair, possible, reward.arrays()[0])
         self.masked = not self.mask.all()
         kept = np.ones(len(pair), bool) if probability.live else possible
@@ -155,15 +163,22 @@ class TabularMDP:
 
     @classmethod
     def from_arrays(
-        cls, transitions: Any, rewards: Any, initial: Any = None, terminal: Any = None, allowed: Any = None
+        cls,
+        transitions: Any,
+        rewards: Any,
+        initial: Any = None,
+        terminal: Any = None,
+        allowed: Any = None,
+        order: str | None = None,
     ) -> Self:
-        """From transitions [S, A, S], or SciPy sparse [S·A, S], and rewards [S, A] or [S, A, S].
+        """From transitions [S, A, S], sparse [S·A, S], or a sparse [S, S] for each action.
 
-        Entering a state marked in the boolean `terminal` [S] ends the episode. Such a state is worth 0, and
-        its own rows are ignored. `initial` defaults to uniform over the other states. `allowed` is as in
-        `from_outcomes`.
+        `order` is "state-first", "action-first" for [A, S, S], or "action-last" for [S, S, A]. Rewards are [S], [S, A],
+        or shaped as the transitions. Entering a state marked in the boolean `terminal` [S] ends the episode. Such a
+        state is worth 0, and its own rows are ignored. `initial` defaults to uniform over the other states. `allowed`
+        is as in `from_outcomes`.
         """
-        n_states, n_actions, pair, next_state, probability = _entries(transitions)
+        n_states, n_actions, pair, next_state, probability, _ = entries = entries_of(transitions, order)
         ends = np.zeros(n_states, bool) if terminal is None else as_flags("terminal", terminal)
         if ends.shape != (n_states,):
             raise InputError(f"terminal must have one flag for each state, [{n_states}], not {list(ends.shape)}.")
@@ -172,20 +187,18 @@ class TabularMDP:
         initial = as_numbers("initial", ~ends / np.sum(~ends) if initial is None else initial)
         if initial.shape != (n_states,):
             raise InputError(f"initial must have shape [{n_states}], not {list(initial.shape)}.")
-        rewards = as_numbers("rewards", rewards)
-        if rewards.shape not in ((n_states, n_actions), (n_states, n_actions, n_states)):
-            raise InputError(
-                f"rewards must have shape [S, A] = [{n_states}, {n_actions}] or [S, A, S], not "
-                f"{list(rewards.shape)}.{_transpose_hint('rewards', rewards.shape)}"
+        reward, stated = rewards_of(rewards, entries)
+        if (unpaid := ends & (np.isfinite(stated) & (stated != 0)).any(-1)).any():
+            warnings.warn(
+                f"state {unpaid.argmax()} is terminal, so its own reward is never paid. To pay it, put it on the "
+                "transitions into that state, as rewards [S, A, S].",
+                stacklevel=2,
             )
         listed = pair[probability.arrays()[0] != 0] if isinstance(allowed, str) else None
-        allowed, payments = action_sets(allowed, (n_states, n_actions), listed), Numbers.whole(rewards)
-        allowed &= ~np.isneginf(payments.arrays()[0]).reshape(n_states, n_actions, -1).all(-1)
+        allowed = action_sets(allowed, (n_states, n_actions), listed) & ~np.isneginf(stated)
         allowed[ends & ~allowed.any(-1)] = True
-        reward = payments.select(pair if rewards.ndim == 2 else pair * n_states + next_state)
-        if (
-            ends.any()
-        ):  # index -1 stands for the one outcome of a terminal state's pair: it stays, pays 0 and terminates
+        if ends.any():
+            # Index -1 stands for the one outcome of a terminal state's pair: it stays, pays 0 and terminates.
             kept, resting = np.flatnonzero(~ends[pair // n_actions]), np.flatnonzero(np.repeat(ends, n_actions))
             pair, next_state = np.r_[pair[kept], resting], np.r_[next_state[kept], resting // n_actions]
             picks = np.r_[kept, np.full(len(resting), -1)]
@@ -280,6 +293,17 @@ class TabularMDP:
         sizes = f"{self.n_states} states, {self.n_actions} actions, {len(self.pair)} outcomes"
         return f"TabularMDP({sizes}{', continuing' if self.restarts else ''})"
 
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        table, names = self.table, {"states": self.state_names, "actions": self.action_names}
+        lines = [repr(self), f"rewards from {table.reward.min():g} to {table.reward.max():g}"]
+        lines += [
+            f"{np.count_nonzero(table.initial):,} start states; episodes {'can' if self.terminated.any() else 'never'} end"
+        ]
+        lines += [f"{kind}: {', '.join(own[:20])}{', …' * (len(own) > 20)}" for kind, own in names.items() if own]
+        lines += ["", *map(" ".join, self.grid.rows)] if self.grid and self.n_states <= 1600 else []
+        return f"<pre>{html.escape(chr(10).join(lines))}</pre>"
+
     # What follows serves pgtorch's own modules.
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -337,9 +361,9 @@ class TabularMDP:
     def fingerprint(self) -> str:
         """A digest of the outcomes and the start distribution, which saving and reading back keep."""
         probability, reward, initial = (tensor.numpy(force=True) for tensor in self.tensors())
-        digest, possible = hashlib.sha256(np.append(initial, self.restarts).astype("<f8")), probability > 0
+        digest, possible = hashlib.sha256(np.append(initial, self.restarts).astype("<f8").data), probability > 0
         for column in (self.pair, self.next_state, self.terminated, probability, reward):
-            digest.update(column[possible].astype("<f8", copy=False))
+            digest.update(column[possible].astype("<f8", copy=False).data)
         return digest.hexdigest()
 
     def derived(self, build: Callable[["TabularMDP"], Result]) -> Result:
@@ -398,29 +422,3 @@ class TabularMDP:
 
 
 _HOW_TO_END = "To end an episode, mark a state in `terminal`."
-
-
-def _transpose_hint(name: str, shape: tuple[int, ...]) -> str:
-    toolbox = len(shape) == 3 and shape[1] == shape[2]
-    return f" If that is [A, S, S], as in MDP toolboxes, pass {name}.swapaxes(0, 1)." if toolbox else ""
-
-
-def _entries(transitions: Any) -> tuple[int, int, Array, Array, Numbers]:
-    """S, A, and the pair, next state and probability of each entry that is, or may become, positive."""
-    if scipy.sparse.issparse(transitions):
-        entries = transitions.tocoo()
-        if entries.ndim != 2 or 0 in entries.shape or entries.shape[0] % entries.shape[1]:
-            raise InputError(f"sparse transitions must have shape [S·A, S], not {list(entries.shape)}.")
-        pairs, n_states = entries.shape
-        rows, columns = entries.row.astype(np.int64), entries.col.astype(np.int64)
-        return n_states, pairs // n_states, rows, columns, Numbers(as_numbers("transitions", entries.data))
-    dense = Numbers(as_numbers("transitions", transitions))
-    shape = dense.source.shape
-    if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
-        hint = _transpose_hint("transitions", shape)
-        raise InputError(f"transitions must have shape [S, A, S], not {list(shape)}.{hint}")
-    pairs, n = shape[0] * shape[1], shape[0]
-    if dense.live or dense.source.all():
-        return n, shape[1], np.repeat(np.arange(pairs), n), np.tile(np.arange(n), pairs), Numbers.whole(dense.source)
-    picks = np.flatnonzero(dense.source != 0)
-    return n, shape[1], picks // n, picks % n, dense.select(picks)

@@ -73,7 +73,9 @@ def deterministic(mdp):
 
 def puterman(second=-np.inf):
     """Puterman's two states, from state 0. State 1 has one action, unless a `second` one is given a reward."""
-    return pg.TabularMDP.from_arrays([[[0.5, 0.5], [0, 1]], [[0, 1], [0, 1]]], [[5, 10], [-1, second]], [1, 0])
+    return pg.TabularMDP.from_arrays(
+        [[[0.5, 0.5], [0, 1]], [[0, 1], [0, 1]]], [[5, 10], [-1, second]], [1, 0], order="state-first"
+    )
 
 
 def markov_chain(transitions, rewards, initial=None):

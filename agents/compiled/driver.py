@@ -58,7 +58,8 @@ class Compiled:
         mdp, first = self.mdp, self.learners[0]
         if type(mdp) is not TabularMDP or mdp.live or type(first.metric) not in (AverageValue, AverageReward):
             return None
-        returns, allowed = returns_of(first.metric), first.policy.allowed
+        allowed: Any = first.policy.allowed
+        returns = returns_of(first.metric)
         if (
             shape[-2:] != mdp.mask.shape
             or not shape.numel()

@@ -162,7 +162,7 @@ def source_for(mdp: TabularMDP, learner: Learner, members: Members, count: int, 
     estimator, returns = learner.estimator, returns_of(learner.metric)
     weights = members.by_state[:, 0]
     if isinstance(estimator, ActorCritic):
-        plain = rule == SGD and not returns.entropy and learner.policy.logits.ndim == 2  # type: ignore[union-attr]
+        plain = rule == SGD and not returns.entropy and learner.policy.logits.ndim == 2
         plain = plain and not (returns.long_run and reaches_several_classes(mdp))
         return _Stepping(mdp, estimator, estimator.trace(learner.metric), members) if plain else None
     if not isinstance(estimator, Reinforce):

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pgtorch.analysis.audit import BATCHES, Finding, Sampled, examine, variants
 from pgtorch.analysis.moments import check_size
-from pgtorch.cli import printable, say, table
+from pgtorch.cli import say, table
 from pgtorch.commands.tracing import LAMBDAS, audit_lambdas, describe, own_subject, subject_with
 from pgtorch.envs.readers.sources import open_world
-from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.errors import InputError, check_count, check_number, printable
 from pgtorch.experiments.parts import build, seeded
 from pgtorch.experiments.saved import trained_policy
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure

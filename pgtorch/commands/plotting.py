@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.cli import printable, say
+from pgtorch.cli import say
 from pgtorch.commands.intervals import half_width
-from pgtorch.errors import InputError
+from pgtorch.errors import InputError, printable
 from pgtorch.experiments.study import spelt
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure, shorten_ticks
 from pgtorch.records.folder import CONFIG, read_config, read_metrics

@@ -18,11 +18,11 @@ from typing import Any
 import joblib
 import psutil
 
-from pgtorch.cli import prepare_process, printable, progress_bar, quoted, say, table, tell
+from pgtorch.cli import prepare_process, progress_bar, quoted, say, table, tell
 from pgtorch.commands.intervals import half_width
 from pgtorch.commands.stopping import StopRequest, handling_signals, stop_requests
 from pgtorch.disk import publish
-from pgtorch.errors import InputError, RunError, check_count
+from pgtorch.errors import InputError, RunError, check_count, printable
 from pgtorch.experiments.study import Combination, read_study, spelt
 
 _BATCH, _SHOWN = 64, 40

@@ -13,9 +13,9 @@ from torch import nn
 from pgtorch.agents.actor_critic import behaviour_named
 from pgtorch.analysis.moments import Moments, actor_critic_moments, reinforce_moments
 from pgtorch.analysis.td import td_fixed_point
-from pgtorch.cli import printable, say, table
+from pgtorch.cli import say, table
 from pgtorch.envs.features import state_features
-from pgtorch.errors import InputError
+from pgtorch.errors import InputError, printable
 from pgtorch.experiments.saved import Run
 from pgtorch.figures.style import PALETTE, save_figure
 from pgtorch.mdp import TabularMDP

@@ -95,7 +95,7 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
         if grid is None:
             bins = np.unique(np.linspace(0, len(numbers), 2001).astype(int))  # each drawn from its least to its most
             low, high = (side.reduceat(numbers, bins[:-1]) for side in (np.minimum, np.maximum))
-            style = {"color": PALETTE[0], "linewidth": 0.5, "edgecolor": PALETTE[0]}
+            style: dict[str, Any] = {"color": PALETTE[0], "linewidth": 0.5, "edgecolor": PALETTE[0]}
             axes.stairs(np.fmax(high, 0), bins - 0.5, baseline=np.fmin(low, 0), fill=True, **style)
             axes.set_xlim(-0.5, len(numbers) - 0.5)
             _label(axes, mdp.captions[0], "")

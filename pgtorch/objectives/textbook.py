@@ -97,9 +97,9 @@ def first_order(
 
 def advantages(mdp: TabularMDP, gamma: float, entropy: float, pi: Array) -> Array:
     result = np.empty(pi.shape)
-    for table, own in zip(pi, result, strict=True):
-        own[:] = Solution(mdp, table, gamma, entropy).q
-        to_gradient(table, np.ones(len(table)), 0.0, own)
+    for member, table in enumerate(pi):
+        result[member] = Solution(mdp, table, gamma, entropy).q
+        to_gradient(table, np.ones(len(table)), 0.0, result[member])
     return np.asarray(result * mdp.mask)
 
 

@@ -21,7 +21,7 @@ class LapackSystem(System):
         self.inverse = torch.linalg.inv((torch.diag_embed(links.sum(-1)) - links[..., :n]).mT).mT
 
     def values(self, rewards: Tensor) -> Tensor:
-        return (self.inverse @ rewards[..., None])[..., 0]
+        return torch.matmul(self.inverse, rewards[..., None])[..., 0]
 
     def visits(self, sources: Tensor) -> Scaled:
         return Scaled((sources[..., None, :] @ self.inverse)[..., 0, :])
