@@ -10,8 +10,10 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.checks import plain_policies
+from pgtorch.envs.readers.matrices import lift_horizon
 from pgtorch.envs.readers.minigrid import NumberedMinigrid
-from pgtorch.envs.readers.toy_text import Env, discrete, step
+from pgtorch.envs.readers.models import numbering_of
+from pgtorch.envs.readers.toy_text import Env, check_interface, discrete, step
 from pgtorch.errors import InputError
 from pgtorch.estimators.trace import Trace
 from pgtorch.sampling.sums import Tally
@@ -30,16 +32,18 @@ def lift_time_limit(env: Env) -> int | None:
             limits.append(layer._max_episode_steps)
             layer._max_episode_steps = 2**62
         layer = layer.env
-    return min(limits, default=None)
+    return min(filter(None, [*limits, lift_horizon(layer)]), default=None)
 
 
 def copies_of(make_env: Callable[[], Env], count: int) -> list[Env]:
     envs = [make_env() for _ in range(count)]
     if len({id(env.unwrapped) for env in envs}) < count:
         raise InputError("make_env must make a new environment on each call.")
+    check_interface(envs[0])
     for env in envs:
         lift_time_limit(env)
-    return envs
+    numbered = numbering_of(envs[0])[0]
+    return envs if numbered is None else [numbered.around(env) for env in envs]
 
 
 def state_of(env: Env, observation: Any) -> int:
@@ -55,7 +59,7 @@ def check_own_start(trace: Trace) -> None:
 
 
 class EnvReinforce(Reinforce):
-    """`Reinforce` on copies of a real environment, from `make_env()`, with discrete observations and actions.
+    """`Reinforce` on copies of a real environment, from `make_env()`, whose observations it numbers to `n_states`.
 
     It ignores the `mdp` that it is called with. The horizon replaces Gymnasium's time limit; any other
     truncation cuts the trajectory. It cannot choose the first state, so weights are "initial" or "stationary".

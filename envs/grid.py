@@ -1,10 +1,12 @@
 """`pgtorch/GridWorld-v0`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from pgtorch.envs.layouts import resolve
+from pgtorch.envs.layouts import placed, resolve
+from pgtorch.envs.maps import Layout
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_number
 from pgtorch.mdp import Grid, TabularMDP
@@ -21,12 +23,13 @@ class GridWorld(TabularEnv):
                  for the cell where it ends: `reward_target` (T, G), `reward_forbidden` (X, H) or `reward_step`.
     Start:       uniform over the `S` cells or, with none, over every state that does not terminate.
     Termination: on entering `G` or `H`.
-    Layout:      default, four_rooms, cliff, maze (with `size` and `seed`), or rows of text.
+    Layout:      default, four_rooms, cliff, maze (with `size` and `seed`), or rows of text. A `legend` gives other
+                 tokens their meaning and reward, and `start` and `goal` put one at (row, column).
     """
 
     def __init__(
         self,
-        layout: str | Sequence[str] = "default",
+        layout: str | Sequence[str] | Layout = "default",
         reward_target: float = 1,
         reward_forbidden: float = -1,
         reward_boundary: float = -1,
@@ -35,8 +38,17 @@ class GridWorld(TabularEnv):
         size: int | None = None,
         seed: int | None = None,
         render_mode: str | None = None,
+        legend: Any = None,
+        start: Sequence[int] | None = None,
+        goal: Sequence[int] | None = None,
     ) -> None:
-        grid = Grid(resolve(layout, size, seed), (UP, RIGHT, DOWN, LEFT, STAY))
+        self.layout = resolve(layout, size, seed, legend)
+        rows = self.layout.rows
+        if start is not None:
+            rows = placed(tuple(row.replace("S", ".") for row in rows), "S", "start", start)
+        if goal is not None:
+            rows = placed(rows, "G", "goal", goal)
+        grid = Grid(rows, (UP, RIGHT, DOWN, LEFT, STAY))
         cells, slip = grid.cells(), check_number("slip", slip, 0, 1)
         kind = cells[cells != "#"]
         ends = np.isin(kind, ["G", "H"])
@@ -46,6 +58,9 @@ class GridWorld(TabularEnv):
         pay = np.full(len(kind), check_number("reward_step", reward_step))
         pay[np.isin(kind, ["T", "G"])] = check_number("reward_target", reward_target)
         pay[np.isin(kind, ["X", "H"])] = check_number("reward_forbidden", reward_forbidden)
+        if self.layout.rewards is not None:
+            own = self.layout.rewards[cells != "#"]
+            pay = np.where(np.isnan(own), pay, own)
 
         tries = [(a, a, 1 - slip) for a in range(4)] + [(4, 4, 1.0)]
         tries += [(a, (a + side) % 4, slip / 2) for a in range(4) for side in (1, 3)]

@@ -53,7 +53,8 @@ def _dense_order(values: Any) -> str:
         return "action-last"
     if len(shape) == 3 and shape[0] != shape[1] == shape[2]:
         raise InputError(
-            f"transitions must have shape [S, A, S], not {list(shape)}. If that is [A, S, S], as in MDP toolboxes, pass "
+            f"transitions must have shape [S, A, S], not {list(shape)}. If that is [A, S, S], "
+            "as in MDP toolboxes, pass "
             'order="action-first", or transitions.swapaxes(0, 1).'
         )
     if len(shape) == 3 and len(set(shape)) == 1:
@@ -121,7 +122,8 @@ def rewards_of(rewards: Any, entries: Entries) -> tuple[Numbers, Array]:
     picks = {(n,): pair // n_actions, (n, n_actions): pair}.get(tuple(table.shape))
     if picks is None and table.shape != (n, n_actions, n):
         raise InputError(
-            f"rewards must have shape [S] = [{n}], [S, A] = [{n}, {n_actions}] or that of the transitions, not {list(given.shape)}."
+            f"rewards must have shape [S] = [{n}], [S, A] = [{n}, {n_actions}] or that of the "
+            f"transitions, not {list(given.shape)}."
         )
     numbers = Numbers.whole(table)
     said = numbers.arrays()[0].reshape(n, n_actions if table.ndim > 1 else 1, -1)

@@ -298,7 +298,8 @@ class TabularMDP:
         table, names = self.table, {"states": self.state_names, "actions": self.action_names}
         lines = [repr(self), f"rewards from {table.reward.min():g} to {table.reward.max():g}"]
         lines += [
-            f"{np.count_nonzero(table.initial):,} start states; episodes {'can' if self.terminated.any() else 'never'} end"
+            f"{np.count_nonzero(table.initial):,} start states; episodes "
+            f"{'can' if self.terminated.any() else 'never'} end"
         ]
         lines += [f"{kind}: {', '.join(own[:20])}{', …' * (len(own) > 20)}" for kind, own in names.items() if own]
         lines += ["", *map(" ".join, self.grid.rows)] if self.grid and self.n_states <= 1600 else []

@@ -1,4 +1,4 @@
-"""Worlds in files: maps as text, and MDPs as NumPy archives. Nothing is ever unpickled."""
+"""MDPs as NumPy archives. Nothing is ever unpickled."""
 
 import math
 import os
@@ -9,22 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from pgtorch.disk import read_text, replacing
-from pgtorch.envs.layouts import parse
+from pgtorch.disk import replacing
+from pgtorch.envs.maps import parse
 from pgtorch.errors import InputError
 from pgtorch.mdp import Grid, TabularMDP
 
-MAX_MAP_BYTES = 64 * 2**20
 MAX_ARRAY_BYTES = 4 * 2**30  # once unpacked and widened to float64
 _MOST_COMPRESSED = 5_000_000  # outcomes; past this, compressing takes longer than a run's first updates
 
 _ARRAYS = ("transitions", "rewards", "initial", "terminal")
 _OUTCOMES = ("state", "action", "probability", "next_state", "reward", "terminated", "initial")
-_EXTRAS = ("restarts", "grid_rows", "grid_moves", "features", "captions", "allowed", "observations")
-
-
-def read_map(path: Path) -> tuple[str, ...]:
-    return parse(read_text(path, MAX_MAP_BYTES), str(path))
+_NAMES = ("state_names", "action_names")
+_EXTRAS = ("restarts", "grid_rows", "grid_moves", "features", "captions", "allowed", "observations", "order", *_NAMES)
 
 
 def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
@@ -44,6 +40,7 @@ def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
         and not np.array_equal(shown, range(mdp.n_states))
     ):
         arrays.update(observations=shown)
+    arrays |= {kind: names for kind in _NAMES if (names := getattr(mdp, kind))}
     if mdp.masked:
         arrays.update(allowed=mdp.mask)
     if mdp.captions != ("state", "action"):
@@ -85,7 +82,9 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
     extras = {name: arrays.pop(name) for name in _EXTRAS if name in arrays}
     allowed = extras["allowed"][()] if "allowed" in extras else None
     if set(_ARRAYS[:2]) <= set(arrays) <= set(_ARRAYS):
-        mdp = TabularMDP.from_arrays(**arrays, allowed=allowed)
+        mdp = TabularMDP.from_arrays(
+            **arrays, allowed=allowed, order=str(extras["order"]) if "order" in extras else None
+        )
     elif set(arrays) == set(_OUTCOMES):
         mdp = TabularMDP.from_outcomes(**arrays, allowed=allowed)
     else:
@@ -101,6 +100,11 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
     mdp.features = extras.get("features")
     if "observations" in extras:
         mdp.observations = extras["observations"]
+    for kind, count in zip(_NAMES, mdp.mask.shape, strict=True):
+        if kind in extras:
+            if extras[kind].shape != (count,):
+                raise InputError(f"{kind} must hold {count} names.")
+            setattr(mdp, kind, tuple(map(str, extras[kind])))
     state, action = map(str, extras.get("captions", mdp.captions))
     mdp.captions = state, action
     return mdp.continuing() if extras.get("restarts", False) else mdp

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Hashable
 from typing import Any
 
-from pgtorch.envs.readers.explore import Numbered
+from pgtorch.envs.readers.explore import Explored
 from pgtorch.envs.readers.toy_text import Env, NoModel
 
 NOTE = (
@@ -17,7 +17,7 @@ def is_minigrid(env: Env) -> bool:
     return any(kind.__name__ == "MiniGridEnv" for kind in type(env.unwrapped).__mro__)
 
 
-class NumberedMinigrid(Numbered):
+class NumberedMinigrid(Explored):
     """One layout, in which a state is the position, the direction, the object carried and the grid."""
 
     def __init__(self, env: Env, seed: int) -> None:
@@ -25,6 +25,9 @@ class NumberedMinigrid(Numbered):
         super().__init__(self.world)
         self.seed, self.time_limit = seed, self.world.max_steps
         self.world.max_steps = 2**62
+
+    def _wrap(self, env: Env) -> "NumberedMinigrid":
+        return NumberedMinigrid(env, self.seed)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         self.world.reset(seed=self.seed)

@@ -1,41 +1,30 @@
-"""From whatever names a world (an id, an environment, a file) to its MDP."""
+"""From whatever names a world (an id, an environment, a table, a file) to its MDP."""
 
-import copy
 import importlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import wrappers
 
-from pgtorch.envs.readers import minigrid
-from pgtorch.envs.readers.explore import Numbered, explore
-from pgtorch.envs.readers.files import read_arrays, read_map
-from pgtorch.envs.readers.tours import tour
-from pgtorch.envs.readers.toy_text import Env, NoModel, check_interface, discrete, read_table
-from pgtorch.envs.readers.verify import verify
+from pgtorch.disk import read_text
+from pgtorch.envs.maps import read_layout
+from pgtorch.envs.readers.files import read_arrays
+from pgtorch.envs.readers.models import borrowed, model_of, numbering_of
+from pgtorch.envs.readers.tables import find_header, read_transitions
+from pgtorch.envs.readers.toy_text import Env, NoModel, OldGym, as_start, discrete, mdp_of_table, shape_of
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import TabularMDP
+from pgtorch.solver.graph import reach
 
-_MAPS = (".txt", ".csv", ".tsv")
-#: Wrappers that change no observation, reward or termination.
-_PASSIVE = (
-    wrappers.TimeLimit,
-    wrappers.OrderEnforcing,
-    wrappers.PassiveEnvChecker,
-    wrappers.RecordEpisodeStatistics,
-    wrappers.RecordVideo,
-    wrappers.RenderCollection,
-    wrappers.HumanRendering,
-)
+MAX_TEXT_BYTES = 256 * 2**20
+_TEXTS, _GRID = (".txt", ".csv", ".tsv", ".map"), "pgtorch/GridWorld-v0"
 
 
 @dataclass(frozen=True)
@@ -60,21 +49,21 @@ class World:
         return World(mdp, (mdp.n_states, mdp.n_actions), make_env, dict(env_kwargs))
 
 
-def make_mdp(source: str | os.PathLike[str] | Env, env_kwargs: Mapping[str, Any] | None = None) -> TabularMDP:
-    """The MDP of a Gymnasium id or environment, a map (`.txt`, `.csv`, `.tsv`) or an `.npz` file.
+def make_mdp(source: Any, env_kwargs: Mapping[str, Any] | None = None, *, initial: Any = None) -> TabularMDP:
+    """The MDP of a Gymnasium id or environment, a table `P[s][a]`, a map, a file of transitions, or an `.npz` file.
 
-    A table `P` is checked against the real `step`, and a deterministic environment without one is explored.
-    Either way an environment that you pass is stepped, so reset it afterwards.
+    An environment's table is checked against its real `step`, and a deterministic one without a table is explored.
+    Either way an environment that you pass is stepped, so reset it afterwards. `initial` is a state or a distribution
+    to start from, in place of the world's own.
     """
-    if isinstance(source, gymnasium.Env):
-        if env_kwargs:
-            raise InputError("env_kwargs apply to an id or a map, not to an environment that is already made.")
-        name = source.spec.id if source.spec else type(source.unwrapped).__name__
-        with _borrowed(source):
-            mdp, _, note = _model(source, name, 0)
-    else:
-        world = open_world(source, env_kwargs or {})
+    mdp: TabularMDP | None
+    if isinstance(source, str | os.PathLike):
+        world = open_world(source, env_kwargs or {}, initial)
         mdp, note = world.mdp, world.note
+    elif env_kwargs:
+        raise InputError("env_kwargs apply to an id or a file, not to a world that is already made.")
+    else:
+        mdp, note = _made_world(source, initial)
     if mdp is None:
         raise NoModel(note)
     if note:
@@ -82,27 +71,90 @@ def make_mdp(source: str | os.PathLike[str] | Env, env_kwargs: Mapping[str, Any]
     return mdp
 
 
+def _made_world(source: Any, initial: Any) -> tuple[TabularMDP | None, str]:
+    inner = getattr(source, "unwrapped", source)
+    if not isinstance(source, gymnasium.Env) and hasattr(inner, "P") and hasattr(source, "step"):
+        source = OldGym(source)
+    if isinstance(source, gymnasium.Env):
+        with borrowed(source):
+            mdp, _, note = model_of(source, source.spec.id if source.spec else type(inner).__name__, initial=initial)
+        return mdp and _starting(mdp, initial), note
+    table, initial = getattr(inner, "P", source), getattr(inner, "isd", None) if initial is None else initial
+    if not isinstance(table, Mapping | list | tuple):
+        raise InputError(
+            f"a world is a Gymnasium id, an environment, a table P[s][a] or a file's name, not "
+            f"{type(source).__name__}. "
+            "For arrays, use TabularMDP.from_arrays."
+        )
+    shape = shape_of(table)
+    note = "A table P does not say where episodes start, so they start in state 0. Pass `initial` to choose."
+    return mdp_of_table(table, shape, (0, 0), as_start(0 if initial is None else initial, shape[0])), note * (
+        initial is None
+    )
+
+
+def _starting(mdp: TabularMDP, initial: Any) -> TabularMDP:
+    return mdp if initial is None else mdp.replace(initial=as_start(initial, mdp.n_states, mdp.state_names))
+
+
 def is_file(source: str | os.PathLike[str]) -> bool:
-    return Path(source).suffix.lower() in (*_MAPS, ".npz")
+    return Path(source).suffix.lower() in (*_TEXTS, ".npz")
 
 
-def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any]) -> World:
+def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any], initial: Any = None) -> World:
     """The world of an id or a file, with or without a model."""
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a world is a Gymnasium id, an environment or a file's name, not {type(source).__name__}.")
     name, kwargs = os.fspath(source), dict(env_kwargs)
-    if Path(name).suffix.lower() == ".npz":
-        if kwargs:
-            raise InputError(f"{name} is a finished MDP, which takes no env_kwargs.")
-        return World.of(read_arrays(Path(name)), kwargs)
     if is_file(name):
-        if "layout" in kwargs:
-            raise InputError(f"{name} is the layout, so env_kwargs cannot give another.")
-        grid: Any = _make("pgtorch/GridWorld-v0", {**kwargs, "layout": read_map(Path(name))}, name)
-        return World.of(grid.unwrapped.mdp, kwargs)
+        own = dict(kwargs)
+        start = own.pop("initial", initial)
+        mdp, note = _read_file(name, own, start)
+        return replace(World.of(mdp, kwargs), note=note)
     if os.path.isfile(name):
-        raise InputError(f"{name} is not a kind of file that holds a world: use {', '.join(_MAPS)} or .npz.")
+        raise InputError(f"{name} is not a kind of file that holds a world: use {', '.join(_TEXTS)} or .npz.")
+    world = _open_id(name, kwargs, initial)
+    return replace(world, mdp=world.mdp and _starting(world.mdp, initial))
 
+
+def _read_file(name: str, kwargs: dict[str, Any], initial: Any) -> tuple[TabularMDP, str]:
+    is_archive = Path(name).suffix.lower() == ".npz"
+    text = "" if is_archive else read_text(Path(name), MAX_TEXT_BYTES)
+    header = find_header(text)
+    if (is_archive or header) and kwargs:
+        raise InputError(f"{name} is a finished MDP, which takes no env_kwargs but initial.")
+    if is_archive:
+        return _starting(read_arrays(Path(name)), initial), ""
+    if header:
+        mdp, note = read_transitions(text, header, name)
+        mdp = _starting(mdp, initial)
+        _warn_if_nothing_pays(mdp, name, "")
+        first = int(mdp.table.initial.argmax())
+        start = f" It starts in state {mdp.state_names[first] if mdp.state_names else first}; `initial` changes that."
+        return mdp, note + start * (initial is None)
+    if "layout" in kwargs:
+        raise InputError(f"{name} is the layout, so env_kwargs cannot give another.")
+    layout = read_layout(text, name, kwargs.pop("legend", None))
+    return _grid_of(_make(_GRID, {**kwargs, "layout": layout}, name), name, initial), ""
+
+
+def _grid_of(env: Env, name: str, initial: Any) -> TabularMDP:
+    grid: Any = env.unwrapped
+    for doubt in grid.layout.doubts:
+        warnings.warn(doubt, stacklevel=1)
+    mdp = _starting(grid.mdp, initial)
+    _warn_if_nothing_pays(mdp, name, grid.layout.hint or " Mark a goal G, or put one with goal=ROW,COLUMN.")
+    return mdp
+
+
+def _warn_if_nothing_pays(mdp: TabularMDP, name: str, hint: str) -> None:
+    """That is, if no reward within reach is positive, and each start has a way to stay or to stop for free."""
+    table, starts = mdp.table, np.flatnonzero(mdp.table.initial)
+    alive = reach(mdp.n_states + 1, mdp.state, mdp.head, starts)[mdp.state] >= 0
+    free = mdp.mask & (mdp.expected((table.reward != 0) | ((mdp.head != mdp.state) & ~mdp.terminated)) == 0)
+    if not table.reward[alive].any() or (table.reward[alive].max() <= 0 and free[starts].any(-1).all()):
+        warnings.warn(f"nothing pays in {name}: no policy can earn more than 0 from its start.{hint}", stacklevel=1)
+
+
+def _open_id(name: str, kwargs: dict[str, Any], initial: Any) -> World:
     own, seed = {key: value for key, value in kwargs.items() if key != "render_mode"}, 0
     if name.startswith(("MiniGrid-", "BabyAI-")):
         _import_minigrid()
@@ -115,22 +167,22 @@ def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any]) ->
         del kwargs["map_name"]  # FrozenLake has drawn a map, and each new instance would draw another
         del own["map_name"]
         own["desc"] = kwargs["desc"] = ["".join(row) for row in env.get_wrapper_attr("desc").astype(str)]
-    mdp, numbered, note = _model(env, name, seed)
+    if name == _GRID and kwargs.get("layout", "maze") != "maze":
+        _grid_of(env, "this layout", initial)
+    mdp, numbered, note = model_of(env, name, seed, initial)
+    if mdp is None:
+        try:
+            numbered, remark = numbering_of(env)
+        except NoModel as error:
+            raise NoModel(f"{note} {error}") from None
+        note += remark
 
     def make_env(**options: Any) -> Env:
         made = _make(name, {**own, **options}, name)
-        if numbered is None:
-            return made
-        twin = minigrid.NumberedMinigrid(made, seed) if minigrid.is_minigrid(made) else Numbered(made)
-        twin.numbers, twin.observation_space = numbered.numbers, copy.copy(numbered.observation_space)
-        return twin
+        return made if numbered is None else numbered.around(made)
 
-    if mdp is not None:
-        return World(mdp, (mdp.n_states, mdp.n_actions), make_env, kwargs, note)
-    if not isinstance(env.observation_space, gymnasium.spaces.Discrete):
-        kind = type(env.observation_space).__name__
-        raise NoModel(f"{note} Nor can it be sampled: that needs Discrete observations, not {kind}.")
-    return World(None, (int(env.observation_space.n), discrete(env.action_space, "actions")[0]), make_env, kwargs, note)
+    shape = discrete((numbered or env).observation_space, "observations")[0], discrete(env.action_space, "actions")[0]
+    return World(mdp, shape, make_env, kwargs, note)
 
 
 def _import_minigrid() -> None:
@@ -149,55 +201,3 @@ def _make(env_id: str, kwargs: dict[str, Any], name: str) -> Env:
         cause = " ".join(str(error).split(" was raised from the environment creator")[0].split())
         cause = f"{type(error).__name__}: {cause}" if isinstance(error, LookupError) or not cause else cause
         raise InputError(f"cannot make {name}: {cause}") from error
-
-
-@contextmanager
-def _borrowed(env: Env) -> Iterator[None]:
-    """Step `env` without drawing it, and with a generator of its own, so that the user's stays as it was."""
-    settings = vars(env.unwrapped)
-    own = {"render_mode": None, "_np_random": np.random.default_rng(0), "_np_random_seed": 0}
-    before = {name: settings[name] for name in own if name in settings}
-    settings.update(own)
-    try:
-        yield
-    finally:
-        for name in own:
-            del settings[name]
-        settings.update(before)
-
-
-def _model(env: Env, name: str, seed: int) -> tuple[TabularMDP | None, Numbered | None, str]:
-    """The MDP if it can be had, the numbering of its states if it was explored, and a note for the user."""
-    layer: Any = env
-    while isinstance(layer, gymnasium.Wrapper) and "P" not in dir(layer) and _is_passive(layer):
-        layer = layer.env
-    hiding = isinstance(layer, gymnasium.Wrapper) and "P" not in dir(layer)
-    try:
-        if isinstance(layer, TabularEnv) and (type(layer).step, type(layer).reset) == (
-            TabularEnv.step,
-            TabularEnv.reset,
-        ):
-            return layer.mdp, None, ""
-        check_interface(env.unwrapped)
-        if not hiding and "P" in dir(layer):
-            mdp = read_table(layer)
-            verify(layer, mdp, "its table P does not match its `step`")
-            return mdp, None, ""
-        if hiding and (env.has_wrapper_attr("P") or minigrid.is_minigrid(env)):
-            raise NoModel(
-                f"the wrapper {type(layer).__name__} may change what the environment inside it does. "
-                "Pass `env.unwrapped` if it changes nothing, or give the wrapper a table P of its own."
-            )
-        numbered = minigrid.NumberedMinigrid(env, seed) if minigrid.is_minigrid(env) else Numbered(layer)
-        mdp = explore(numbered)
-        tour(verify(numbered, mdp, "it is random, or its observations hide part of its state"))
-        return mdp, numbered, minigrid.NOTE.format(seed=seed) if minigrid.is_minigrid(env) else ""
-    except NoModel as error:
-        return None, None, f"{name} has no exact model: {error}"
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-
-
-def _is_passive(wrapper: gymnasium.Wrapper[Any, Any, Any, Any]) -> bool:
-    kind = type(wrapper)
-    return kind in _PASSIVE or (kind.step, kind.reset) == (gymnasium.Wrapper.step, gymnasium.Wrapper.reset)

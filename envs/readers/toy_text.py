@@ -1,5 +1,6 @@
 """Environments with a table `P[s][a]` of (probability, next state, reward, terminated), as in toy_text."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -7,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from pgtorch.errors import InputError
+from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import Grid, TabularMDP
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
@@ -31,18 +32,53 @@ _OLD_GYM = (
 
 
 def check_interface(env: Env) -> None:
-    first = env.reset()
+    for name in ("action_space", "observation_space"):
+        if not hasattr(env, name):
+            raise InputError(f"it has no {name}.")
     discrete(env.action_space, "actions")
+    if not any(
+        p.name == "seed" or p.kind is p.VAR_KEYWORD for p in inspect.signature(env.unwrapped.reset).parameters.values()
+    ):
+        raise InputError("its `reset` takes no seed. Gymnasium's is reset(self, *, seed=None, options=None).")
+    first = env.reset(seed=0)
     if not (isinstance(first, tuple) and isinstance(first[-1], dict)):
         raise InputError(_OLD_GYM)
 
 
 def step(env: Env, action: Any) -> tuple[Any, float, bool, bool]:
     """The observation, reward, termination and truncation of one step."""
-    result = env.step(action)
+    result: Any = env.step(action)
     if len(result) != 5:
         raise InputError(_OLD_GYM)
-    return result[0], float(result[1]), bool(result[2]), bool(result[3])
+    reward = result[1]
+    if not isinstance(reward, float | int):
+        if np.size(reward) != 1:
+            raise InputError(
+                f"its rewards are vectors of {np.size(reward)}. Wrap it so that each is one number, a weighted sum say."
+            )
+        reward = np.ravel(reward)[0]
+    return result[0], float(reward), bool(result[2]), bool(result[3])
+
+
+class OldGym(gymnasium.Env[int, int]):
+    """An environment of the old Gym that has a table, in Gymnasium's form."""
+
+    def __init__(self, env: Any) -> None:
+        inner = getattr(env, "unwrapped", env)
+        self.env, self.P, self.isd = env, inner.P, getattr(inner, "isd", getattr(inner, "initial_state_distrib", None))
+        spaces: list[Any] = [Discrete(size) for size in shape_of(self.P)]
+        self.observation_space, self.action_space = spaces
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
+        first = self.env.reset()
+        return first if isinstance(first, tuple) else (first, {})
+
+    def step(self, action: int) -> Any:
+        result = self.env.step(action)
+        if len(result) == 5:
+            return result
+        cut = bool(result[3].get("TimeLimit.truncated"))
+        return result[0], result[1], result[2] and not cut, cut, result[3]
 
 
 def _entries(table: Any, first: int) -> Iterable[tuple[int, Any]]:
@@ -50,40 +86,69 @@ def _entries(table: Any, first: int) -> Iterable[tuple[int, Any]]:
     return [(key - first, item) for key, item in table.items()] if isinstance(table, Mapping) else enumerate(table)
 
 
-def read_table(env: Env) -> TabularMDP:
-    """The MDP that `P` describes. States and actions are numbered from 0, wherever their spaces start.
+def shape_of(table: Any) -> tuple[int, int]:
+    try:
+        return len(table), 1 + max(a for _, row in _entries(table, 0) for a, _ in _entries(row, 0))
+    except (TypeError, ValueError):
+        raise InputError("a table P[s][a] must have states and actions that are numbered from 0.") from None
 
-    An action that `P[s]` leaves out is not allowed there.
-    """
+
+def mdp_of_table(table: Any, shape: tuple[int, int], firsts: tuple[int, int], initial: Any) -> TabularMDP:
+    """States and actions count from 0, not from their `firsts`. An action that `P[s]` leaves out is not allowed."""
+    rows, outcomes, allowed = dict(_entries(table, firsts[0])), [], np.zeros(shape, bool)
+    for s in range(shape[0]):
+        try:
+            for a, listed in _entries(rows[s], firsts[1]):
+                for chance, following, reward, ends in listed:
+                    state = float(following) - firsts[0]
+                    outcomes.append(
+                        (s, a, float(chance), s if ends and not 0 <= state < shape[0] else state, float(reward), ends)
+                    )
+                    allowed[s, a] = True
+        except (LookupError, TypeError, ValueError):
+            raise NoModel(f"P[{s}][a] is not a list of (probability, next state, reward, terminated).") from None
+        if not allowed[s].any():  # a state with nothing to do is an end
+            outcomes += [(s, a, 1, s, 0, True) for a in range(shape[1])]
+            allowed[s] = True
+    return TabularMDP.from_outcomes(*np.array(outcomes).T, initial, allowed)  # type: ignore[call-arg]
+
+
+def read_table(env: Env, initial: Any) -> TabularMDP:
     if getattr(env.unwrapped, "fickle_passenger", False):
         raise NoModel("the rule of fickle_passenger is in `step`, not in the table P.")
     n_states, first_state = discrete(env.observation_space, "observations")
     n_actions, first_action = discrete(env.action_space, "actions")
-    rows, outcomes = dict(_entries(env.get_wrapper_attr("P"), first_state)), []
-    allowed = np.zeros((n_states, n_actions), bool)
-    for s in range(n_states):
-        try:
-            for a, listed in _entries(rows[s], first_action):
-                outcomes += [(s, a, p, float(following) - first_state, r, end) for p, following, r, end in listed]
-                allowed[s, a] = len(listed) > 0
-        except (LookupError, TypeError, ValueError):
-            raise NoModel(f"P[{s}][a] is not a list of (probability, next state, reward, terminated).") from None
-        if not allowed[s].any():  # a state with nothing to do is an end
-            outcomes += [(s, a, 1, s, 0, True) for a in range(n_actions)]
-            allowed[s] = True
-    columns = np.array(outcomes).reshape(-1, 6).T
-    mdp = TabularMDP.from_outcomes(*columns, _initial(env, n_states, first_state), allowed)  # type: ignore[call-arg]
+    mdp = mdp_of_table(
+        env.get_wrapper_attr("P"), (n_states, n_actions), (first_state, first_action), start_of(env, initial)
+    )
     mdp.observations = first_state + np.arange(n_states)
     mdp.grid = _grid(env.unwrapped, mdp)
     return mdp
 
 
-def _initial(env: Env, n_states: int, first_state: int) -> Any:
-    if env.has_wrapper_attr("initial_state_distrib"):
-        initial = env.get_wrapper_attr("initial_state_distrib")
-        if np.isnan(initial).all():
-            raise InputError("it has no start state. Mark one cell of the map S.")
+def as_start(initial: Any, n_states: int, names: tuple[str, ...] | None = None) -> Any:
+    """A distribution, from one, or from a state's name or number."""
+    if np.ndim(initial) > 0:
         return initial
+    if names is not None:
+        if str(initial) not in names:
+            raise InputError(
+                f"initial is {initial!r}, but the states are {', '.join(names[:10])}{', …' * (n_states > 10)}."
+            )
+        initial = names.index(str(initial))
+    return np.eye(1, n_states, check_count("initial", initial, 0, n_states - 1))[0]
+
+
+def start_of(env: Env, initial: Any) -> Any:
+    """The start distribution: `initial` if it is given, or the one that `env` states, or its only start."""
+    n_states, first_state = discrete(env.observation_space, "observations")
+    if initial is not None:
+        return as_start(initial, n_states)
+    for name in ("initial_state_distrib", "isd", "initial_state_dist"):
+        if env.has_wrapper_attr(name) and (stated := env.get_wrapper_attr(name)) is not None:
+            if np.isnan(stated).all():
+                raise InputError("it has no start state. Mark one cell of the map S.")
+            return stated
     return np.eye(1, n_states, only_start(env, int) - first_state)[0]
 
 
@@ -91,7 +156,9 @@ def only_start(env: Env, key: Any) -> Any:
     """key(first observation), which must be the same for every seed."""
     starts = {key(env.reset(seed=seed)[0]) for seed in range(200)}
     if len(starts) > 1:
-        raise NoModel("it starts at random, and has no table with `initial_state_distrib` to give the chances.")
+        raise NoModel(
+            "it starts at random, and has no `initial_state_distrib`. With a table, `initial=` can give the chances."
+        )
     return starts.pop()
 
 

@@ -19,7 +19,8 @@ Outcome = tuple[int, float, bool]
 class Witness:
     """Plays `env` in the table's numbering, and raises, with `subject` first, at anything that `mdp` rules out."""
 
-    def __init__(self, env: Env, mdp: TabularMDP, subject: str) -> None:
+    def __init__(self, env: Env, mdp: TabularMDP, subject: str, own_start: bool = True) -> None:
+        self.own_start = own_start
         self.env, self.mdp, self.subject = env, mdp, subject
         self.first_state = discrete(env.observation_space, "observations")[1]
         self.first_action = discrete(env.action_space, "actions")[1]
@@ -29,7 +30,8 @@ class Witness:
 
     def reset(self) -> None:
         self.state, self.over = int(self.env.reset()[0]) - self.first_state, False
-        self.see(_START, self.state, 0.0, False)
+        if self.own_start or not 0 <= self.state < self.mdp.n_states:
+            self.see(_START, self.state, 0.0, False)
 
     def step(self, action: int) -> None:
         observation, reward, terminated, truncated = step(self.env, action + self.first_action)
@@ -80,13 +82,13 @@ class Witness:
         return f"{self.subject}: state {state}, action {action} gave {result} and reward {reward:g}"
 
 
-def verify(env: Env, mdp: TabularMDP, subject: str) -> Witness:
+def verify(env: Env, mdp: TabularMDP, subject: str, own_start: bool = True) -> Witness:
     """Raise if `env` does something that `mdp` rules out, or does things at clearly other rates.
 
     It walks at random from `reset`. Where the state is the attribute `s`, as in toy_text, it also places the
     agent to try every pair.
     """
-    witness, random, placeable = Witness(env, mdp, subject), np.random.default_rng(0), True
+    witness, random, placeable = Witness(env, mdp, subject, own_start), np.random.default_rng(0), True
     inner: Any = env.unwrapped
     env.reset(seed=0)
     for _ in range(_RESETS):

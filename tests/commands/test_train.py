@@ -90,7 +90,7 @@ def test_help_and_importing_load_no_heavy_package():
         ("--env-kwargs slip", "KEY=VALUE"),
         ("--env-kwargs slip=0.1 --env-kwargs layout=cliff", "--env-kwargs is given 2 times"),
         ("--env FrozenLake-v1 --env-kwargs is_slippery=no", "must be true or false"),
-        ("--env Blackjack-v1 --gradient reinforce", "needs Discrete observations, not Tuple"),
+        ("--env CartPole-v1 --gradient reinforce", "finitely many"),
         ("--gradient pgtorch:reinforce --gradient-kwargs horizn=5", "unexpected keyword argument 'horizn'"),
         ("--env Taxi-v4 --env-kwargs fickle_passenger=True", "--gradient reinforce"),
         ("--optimizer adamw", "module:name"),

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.envs.layouts import parse
+from pgtorch.envs.maps import parse
 
 from support import close, random_mdp, uniform
 

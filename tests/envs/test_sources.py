@@ -56,7 +56,6 @@ def test_a_random_map_is_drawn_once():
         ("Taxi-v3", {}, "Taxi-v4"),
         ("frozenlake-v1", {}, "Did you mean: `FrozenLake`"),
         ("CartPole-v1", {}, "continuous"),
-        ("Blackjack-v1", {}, "starts at random"),
         ("MiniGrid-Dynamic-Obstacles-5x5-v0", {}, "draws random numbers"),
         ("missing.txt", {}, "No such file"),
     ],

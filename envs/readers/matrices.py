@@ -1,0 +1,55 @@
+"""Environments that keep their model as arrays [S, A, S], as those of seals and ICU-Sepsis do."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from pgtorch.envs.readers.numbered import Numbered, key_of, random_play
+from pgtorch.envs.readers.toy_text import Env, NoModel, start_of
+from pgtorch.mdp import TabularMDP
+
+
+def matrices_of(env: Any) -> tuple[Any, Any, Any] | None:
+    """The transitions, rewards and any start distribution."""
+    if hasattr(env, "transition_matrix") and hasattr(env, "reward_matrix"):
+        return env.transition_matrix, env.reward_matrix, None
+    dynamics = getattr(env, "dynamics", None)
+    if isinstance(dynamics, dict) and dynamics.keys() >= {"tx_mat", "r_mat", "d_0"}:
+        return dynamics["tx_mat"], dynamics["r_mat"], dynamics["d_0"]
+    return None
+
+
+def lift_horizon(env: Any) -> int | None:
+    """Such an environment may count its own steps and call the last one a termination. That is a time limit."""
+    horizon = getattr(env, "horizon", None) if matrices_of(env) else None
+    if horizon is not None:
+        env.horizon = None
+    return horizon
+
+
+def read_matrices(env: Env, initial: Any) -> tuple[TabularMDP, Numbered]:
+    """The arrays do not say which states are terminal, so random play shows that."""
+    inner = env.unwrapped
+    matrices = matrices_of(inner)
+    assert matrices is not None
+    transitions, rewards, own_start = matrices
+    space, n = env.observation_space, len(transitions)
+    if isinstance(space, Discrete):
+        shown = space.start + np.arange(n)
+    else:
+        shown = np.asarray(getattr(inner, "observation_matrix", np.eye(n)), space.dtype)
+    numbered = Numbered(env).count(map(key_of, shown))
+    if len(numbered.numbers) < n:
+        raise NoModel("some of its states give the same observation, so a policy cannot tell them apart.")
+    if numbered.reset(seed=0)[0] < 0:
+        raise NoModel("its observations are not state numbers, one-hot vectors or rows of its `observation_matrix`.")
+    terminal = np.zeros(n, bool)
+    for state, terminated in random_play(numbered, 10_000):
+        terminal[state] |= terminated
+    start = next((given for given in (initial, own_start) if given is not None), None)
+    with warnings.catch_warnings(action="ignore"):  # a terminal state's own rewards are not the user's to mend
+        mdp = TabularMDP.from_arrays(transitions, rewards, start_of(numbered, start), terminal, order="state-first")
+    mdp.observations = shown
+    return mdp, numbered

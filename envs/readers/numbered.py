@@ -1,0 +1,121 @@
+"""Any environment with finitely many observations, as one that observes state numbers."""
+
+import copy
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, step
+
+_MOST_LISTED, _PLAYED_STEPS = 100_000, 20_000
+
+
+def key_of(observation: Any) -> Hashable:
+    if isinstance(observation, Mapping):
+        return tuple(key_of(observation[name]) for name in sorted(observation))
+    if isinstance(observation, tuple | list):
+        return tuple(map(key_of, observation))
+    if isinstance(observation, np.ndarray):
+        return tuple(observation.ravel().tolist()) if observation.ndim else observation.item()
+    return observation  # type: ignore[no-any-return]
+
+
+class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Observes `numbers[key]` of what `env` shows. Anything else is state `other`, or −1."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.numbers: dict[Hashable, int] = {}
+        self.other = -1
+
+    def key(self, observation: Any) -> Hashable:
+        return key_of(observation)
+
+    def count(self, keys: Any) -> Self:
+        """Number these keys, in order."""
+        self.numbers = {key: number for number, key in enumerate(keys)}
+        self.observation_space = spaces.Discrete(len(self.numbers))
+        return self
+
+    def around(self, env: Env) -> "Numbered":
+        """The same numbering of another copy of the environment."""
+        twin = self._wrap(env)
+        twin.numbers, twin.other, twin.observation_space = self.numbers, self.other, copy.copy(self.observation_space)
+        return twin
+
+    def _wrap(self, env: Env) -> "Numbered":
+        return type(self)(env)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed)
+        return self.numbers.get(self.key(observation), self.other), info
+
+    def step(self, action: Any) -> tuple[int, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated = step(self.env, action)
+        return (
+            self.numbers.get(self.key(observation), 0 if terminated else self.other),
+            reward,
+            terminated,
+            truncated,
+            {},
+        )
+
+
+def _ranges(space: Any) -> list[range] | None:
+    """The values of each entry of an array of whole numbers."""
+    if isinstance(space, spaces.MultiBinary):
+        return [range(2)] * math.prod(space.shape)
+    if isinstance(space, spaces.MultiDiscrete):
+        return list(map(range, space.start.ravel().tolist(), (space.start + space.nvec).ravel().tolist()))
+    if isinstance(space, spaces.Box) and space.dtype.kind in "iub":
+        return [
+            range(low, high + 1)
+            for low, high in zip(space.low.ravel().tolist(), space.high.ravel().tolist(), strict=True)
+        ]
+    return None
+
+
+def _all_keys(space: Any) -> list[Hashable] | None:
+    """Every observation's key, if the space lists few enough."""
+    if isinstance(space, spaces.Discrete):
+        return list(range(space.start, space.start + space.n)) if space.n <= _MOST_LISTED else None
+    parts: Any = _ranges(space)
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        parts = list(
+            map(_all_keys, space if isinstance(space, spaces.Tuple) else (space[name] for name in sorted(space)))
+        )
+    if parts is None or None in parts:
+        return None
+    size = math.prod(part.stop - part.start if isinstance(part, range) else len(part) for part in parts)
+    return list(itertools.product(*parts)) if size <= _MOST_LISTED else None
+
+
+def random_play(env: Env, steps: int) -> Iterator[tuple[Any, bool]]:
+    """Each observation that uniform actions meet, and whether it came with termination."""
+    (n_actions, first), random = discrete(env.action_space, "actions"), np.random.default_rng(0)
+    yield env.reset(seed=0)[0], False
+    for count, action in enumerate(random.integers(n_actions, size=steps).tolist(), 1):
+        observation, _, terminated, truncated = step(env, first + action)
+        yield observation, terminated
+        if terminated or truncated or count % 500 == 0:
+            yield env.reset()[0], False
+
+
+def numbered_for_sampling(env: Env) -> tuple[Numbered, str]:
+    """By its space if that can be listed, and otherwise by what random play meets, with a note that says so."""
+    numbered = Numbered(env)
+    if keys := _all_keys(env.observation_space):
+        return numbered.count(keys), ""
+    met = [key_of(observation) for observation, terminated in random_play(env, _PLAYED_STEPS) if not terminated]
+    seen, early = dict.fromkeys(met), set(met[: len(met) * 9 // 10])
+    if len(seen) - len(early) > len(met) / 100:
+        raise NoModel(
+            "Nor can it be sampled: random play keeps meeting new observations, and a table needs finitely many."
+        )
+    numbered.count([*seen, object()]).other = len(seen)
+    return numbered, f" Its states are the {len(seen):,} observations that random play met, and one for all others."

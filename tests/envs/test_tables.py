@@ -1,0 +1,117 @@
+"""Files with a row for each transition."""
+
+import csv
+import io
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pgtorch as pg
+
+from support import close, masked, random_mdp, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*transitions,", "ignore:nothing pays")
+NUMBERED = "idstatefrom,idaction,idstateto,probability,reward\n0,0,0,1,1\n0,1,1,1,0\n1,0,1,1,2\n1,1,0,1,0\n"
+NAMED = (
+    "State;Action;Next state;Probability;Reward\r\nworking;run;working;0,75;4\r\nworking;run;broken;0,25;4\r\n"
+    "broken;repair;working;1;-2\r\nbroken;sell;sold;1;5\r\n"
+)
+
+
+def read(text, **options):
+    Path("table.csv").write_bytes(text.encode())
+    return pg.make_mdp("table.csv", **options)
+
+
+def test_a_numbered_table():
+    mdp = read(NUMBERED)
+    close(pg.optimum(mdp, pg.AverageValue(0.9)).value, 0.9 * 2 / 0.1)
+    assert mdp.state_names is mdp.action_names is None
+    from_one = read("s,a,s',p,r,done\n1,1,2,1/2,50%,no\n1,1,2,.5,1,TRUE\n", initial=1)
+    assert from_one.state_names == ("1", "2") and from_one.mean_rewards[0, 0] == 0.75
+
+
+def test_a_named_table(capsys):
+    """Repairing is best: v = 4 + 0.9 (0.75 v + 0.25 (−2 + 0.9 v))."""
+    with pytest.warns(
+        UserWarning, match="4 transitions.*3 pairs.*terminal, with no rows: sold.*starts in state working"
+    ):
+        mdp = read(NAMED)
+    close(pg.optimum(mdp, pg.AverageValue(0.9)).value, 3.55 / 0.1225)
+    assert (mdp.state_names, mdp.action_names) == (("working", "broken", "sold"), ("run", "repair", "sell"))
+    assert run("train", "--env", "table.csv", "--env-kwargs", "initial=broken", "--updates", 100, "--out", "run") == 0
+    assert "broken   repair" in capsys.readouterr().out
+    saved = pg.load_run("run")
+    assert saved.world.state_names == mdp.state_names and saved.world.initial.tolist() == [0, 1, 0]
+    labels = pg.plot_policy(saved.world, saved.policy()).axes[0].get_yticklabels()
+    assert [label.get_text() for label in labels] == ["run", "repair", "sell"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("0,25", "0,2", r"line 2: the probabilities of state working, action run sum to 0\.95"),
+        ("0,25", "0.25", "line 3: the probability is '0.25'.*one kind of decimal mark"),
+        (";-2", ";two", "line 4: the reward is 'two'"),
+        (";-2", ";", "line 4: the reward is missing"),
+        (";-2", ";-2;7", "line 4: this row has 6 cells"),
+        ("repair;working", "repair;Working", "line 4: 'Working' has no rows, but 'working' has"),
+        ("broken;sell", ";sell", "line 5: the state is missing"),
+        (";Reward", ";Cost", "line 1: the header has no column for the reward"),
+    ],
+)
+def test_errors_give_the_line(old, new, message):
+    with pytest.raises(pg.InputError, match=message):
+        read(NAMED.replace(old, new))
+
+
+def test_a_number_that_may_be_thousands_is_refused():
+    with pytest.raises(pg.InputError, match="line 2: the reward is '1,500'"):
+        read('state,action,next,prob,reward\na,b,a,1,"1,500"\n')
+
+
+def test_a_table_past_the_limit_is_refused_unread():
+    with pytest.raises(pg.InputError, match="more than 5,000,000 rows"):
+        read(NUMBERED + "x\n" * 5_100_000)
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6), st.permutations(range(6)), st.sampled_from(",;\t"), st.booleans(), st.booleans())
+def test_what_we_write_we_read_back(seed, order, delimiter, named, commas):
+    mdp = masked(random_mdp(seed, 4, 2, 2, 0.2), seed).replace(initial=[1, 0, 0, 0])
+    header, text, name = (
+        ["From", "ACTION", "prob", "next_state", "Reward", "done"],
+        io.StringIO(),
+        'room "{}", é'.format if named else str,
+    )
+    numbers = (
+        [repr(x).replace(".", "," if commas else ".") for x in column.tolist()]
+        for column in (mdp.table.probability, mdp.table.reward)
+    )
+    columns = [
+        map(name, mdp.state),
+        mdp.pair % 2,
+        next(numbers),
+        map(name, mdp.next_state),
+        next(numbers),
+        mdp.terminated,
+    ]
+    csv.writer(text, delimiter=delimiter).writerows(
+        [row[k] for k in order] for row in [header, *zip(*columns, strict=True)]
+    )
+    again = read("A title\n\n" + text.getvalue())
+    assert again.state_names == (tuple(map(name, range(4))) if named else None)
+    assert all(map(np.allclose, mdp.table[1:], again.table[1:]))
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from([NAMED, NUMBERED]), st.integers(0, 150), st.integers(0, 3), st.text(';,"\n\0-e91. /', max_size=3)
+)
+def test_mangled_text_gives_a_world_or_our_error(text, at, length, junk):
+    with suppress(pg.InputError):
+        assert np.isfinite(pg.optimum(read(text[:at] + junk + text[at + length :]), pg.AverageValue(0.9)).value)
