@@ -44,6 +44,9 @@ class BiasCheck:
     def __bool__(self) -> NoReturn:
         raise TypeError("say which way you mean it: `assert not check_estimator(...).biased`")
 
+    def _repr_html_(self) -> str:
+        return f"<b>{self}</b>"
+
     def __str__(self) -> str:
         verdict = f"biased by about {self.bias:.1%}" if self.biased else "no bias found"
         return f"{verdict} (p = {self.p_value:.2g}, confidence {self.confidence:g}, noise {self.noise:.1%})"

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.cli import quoted
+from pgtorch.cli import quoted, table
 from pgtorch.envs.readers.sources import World
 from pgtorch.experiments.parts import build
 from pgtorch.experiments.saved import stored_policy
@@ -51,11 +51,11 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
     mdp, metric = world.mdp, build(settings, "metric")
     if mdp is None or best is None or not knows(metric, "returns") or (returns := returns_of(metric)).entropy:
         return
-    table, onward = mdp.table, ~mdp.terminated
+    initial, onward = mdp.table.initial, ~mdp.terminated
     rewards = mdp.mean_rewards
-    if not returns.long_run and np.ptp(rewards[(table.initial > 0)[:, None] & mdp.mask]):
+    if not returns.long_run and np.ptp(rewards[(initial > 0)[:, None] & mdp.mask]):
         return
-    alive = reach(mdp.n_states, mdp.state[onward], mdp.next_state[onward], np.flatnonzero(table.initial)) >= 0
+    alive = reach(mdp.n_states, mdp.state[onward], mdp.next_state[onward], np.flatnonzero(initial)) >= 0
     if np.ptp(rewards[alive[:, None] & mdp.mask]) == 0 and (returns.long_run or not rewards.any() or onward.all()):
         warnings.warn("every step pays the same, so this metric cannot tell policies apart.", stacklevel=1)
     elif returns.long_run and mdp.terminated[alive[mdp.state]].any():
@@ -63,7 +63,7 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
         idle = (rewards >= best / returns.scale - 1e-12 * np.abs(rewards).max()) & (mdp.expected(mdp.terminated) == 0)
         idle &= mdp.mask
         prune(moves_of(mdp), idle)
-        if idle[table.initial > 0].any(-1).all():
+        if idle[initial > 0].any(-1).all():
             warnings.warn(
                 "in this world, standing still or wandering without ever finishing is optimal in the long run, so "
                 "this metric cannot tell useful policies apart. Use --metric value with fixed weights.",
@@ -103,7 +103,7 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     (first, settings), lines = next(iter(runs.items())), [""]
     summaries = [read_summary(path) or {} for path in runs]
     if len(runs) == 1 and settings.record == "full" and world.mdp is not None:
-        lines += _grid(
+        lines += _policy_lines(
             world.mdp, stored_policy(checkpoint.load(first / CHECKPOINT))().detach().double(), settings.gamma
         )
 
@@ -139,12 +139,22 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     return "\n".join(lines)
 
 
-def _grid(mdp: TabularMDP, pi: Tensor, gamma: float) -> list[str]:
-    """The likeliest action and the value of each cell, side by side if they fit."""
+def _policy_lines(mdp: TabularMDP, pi: Tensor, gamma: float) -> list[str]:
+    """The likeliest action and the value of each state; on a grid, side by side if they fit."""
     from pgtorch.figures.policy import brief, values_or_nan
 
     if pi.ndim > 2:
         return [f"The policy is drawn at a few steps in {PICTURE}.", ""]
+    if mdp.grid is None and mdp.n_states <= _MAX_ROWS:
+        states, actions = mdp.state_names or range(mdp.n_states), mdp.action_names or range(mdp.n_actions)
+        values, acting = values_or_nan(mdp, pi, gamma), np.flatnonzero(~mdp.terminal_states())
+        rows = [
+            [str(states[s]), str(actions[pi[s].argmax()]), f"{pi[s].max():.0%}", f"{values[s]:z.6g}"] for s in acting
+        ]
+        return [
+            table([mdp.captions[0], f"likeliest {mdp.captions[1]}", "chance", f"value (gamma {gamma:.12g})"], rows),
+            "",
+        ]
     if mdp.grid is None or len(mdp.grid.rows) > _MAX_ROWS or len(mdp.grid.rows[0]) > _MAX_COLUMNS:
         return [f"The policy and its values are drawn in {PICTURE}.", ""]
     cells, values = mdp.grid.cells(), values_or_nan(mdp, pi, gamma)

@@ -1,5 +1,6 @@
 """Opening a saved run. That reads files only: it imports no code that the run names."""
 
+import html
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +31,18 @@ class Run:
     policy: nn.Module | None  # at the latest checkpoint
     history: dict[str, Array]  # the columns of metrics.csv
     summary: dict[str, Any] | None  # None until the run has finished
+
+    def _repr_html_(self) -> str:
+        """For a notebook: what was run, and its first and last logged values."""
+        config, state = self.config, "finished" if self.summary else "unfinished"
+        title = (
+            f"{config.env}: {config.metric} by {config.gradient} and {config.optimizer}, seed {config.seed}, {state}"
+        )
+        rows = [("", "first", "last")] + [
+            (name, f"{own[0]:.6g}", f"{own[-1]:.6g}") for name, own in self.history.items() if len(own)
+        ]
+        cells = "".join(f"<tr>{''.join(f'<td>{html.escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
+        return f"<b>{html.escape(title)}</b><table>{cells}</table>"
 
     @property
     def metric(self) -> Objective:

@@ -7,8 +7,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import LogNorm, Normalize, to_rgba_array
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
@@ -17,8 +18,9 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch.checks import as_tensor, one_policy
 from pgtorch.envs.tabular import COLOURS, paint
-from pgtorch.errors import InputError, check_number
-from pgtorch.figures.style import PALETTE, shorten_ticks
+from pgtorch.errors import InputError, check_number, printable
+from pgtorch.figures.routes import draw_routes
+from pgtorch.figures.style import PALETTE, ShownFigure, shorten_ticks
 from pgtorch.mdp import Grid, TabularMDP
 from pgtorch.solver.choice import is_long_run_cheap
 from pgtorch.values import state_values, stationary_distribution
@@ -27,7 +29,6 @@ _WALLS_UP_TO, _ARROWS_UP_TO, _NUMBERS_UP_TO = 130, 41, 8  # cells along the long
 _STRIPES_UP_TO = 150  # states or actions of a chart, at two pixels each
 _ARROW = np.array([(0, -0.07), (0.6, -0.07), (0.55, -0.24), (1, 0), (0.55, 0.24), (0.6, 0.07), (0, 0.07)])
 _DISC = 0.4 * np.stack([np.cos(angles := np.linspace(0, 2 * np.pi, 16)), np.sin(angles)], -1)
-_MOVES = {(-1, 0): "up", (0, 1): "right", (1, 0): "down", (0, -1): "left", (0, 0): "stay"}
 
 
 def values_or_nan(mdp: TabularMDP, pi: Tensor, gamma: float) -> Array:
@@ -46,7 +47,7 @@ class _Panels:
         side = 4.0 if max(shape) <= 25 else 7.0
         self.count, self.on_grid = count, grid is not None
         self.height = side * 0.8 * float(np.clip(shape[0] / shape[1], 0.3, 1)) + 1.3
-        self.figure = Figure(figsize=(side * count, self.height), dpi=100)
+        self.figure = ShownFigure(figsize=(side * count, self.height), dpi=100)
         FigureCanvasAgg(self.figure)
 
     def add(self, index: int, title: str, has_bar: bool = True) -> Axes:
@@ -82,7 +83,7 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
         if grid is None:
             panels.colour_bar(_chart_policy(axes, mdp, chances))
         else:
-            _draw_policy(axes, grid, chances)
+            _draw_policy(axes, grid, chances, mdp.table.initial)  # type: ignore[union-attr]
     if mdp is None or alone:
         return panels.figure
     pi = one_policy(mdp, pi)
@@ -98,7 +99,7 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
             style: dict[str, Any] = {"color": PALETTE[0], "linewidth": 0.5, "edgecolor": PALETTE[0]}
             axes.stairs(np.fmax(high, 0), bins - 0.5, baseline=np.fmin(low, 0), fill=True, **style)
             axes.set_xlim(-0.5, len(numbers) - 0.5)
-            _label(axes, mdp.captions[0], "")
+            _name_ticks(_label(axes, mdp.captions[0], "").xaxis, mdp.state_names)
         else:
             panels.colour_bar(_draw_numbers(axes, grid, numbers, shares=index == 2))
     return panels.figure
@@ -114,6 +115,9 @@ def _chart_policy(axes: Axes, mdp: TabularMDP | None, pi: Array) -> Any:
         shown, colours, Normalize(0, 1), aspect="auto", interpolation="nearest", origin="lower", extent=extent
     )
     _label(axes, *(mdp.captions if mdp else ("state", "action"))).yaxis.set_major_locator(MaxNLocator(integer=True))
+    if mdp is not None:
+        _name_ticks(axes.xaxis, mdp.state_names)
+        _name_ticks(axes.yaxis, mdp.action_names)
     remarks = ", smoothed" * (max(pi.shape) > _STRIPES_UP_TO) + "\n(grey: not allowed)" * bool(mdp and mdp.masked)
     axes.set_title(axes.get_title() + remarks, y=1.0, size=10 if remarks else None)
     return image
@@ -133,6 +137,19 @@ def _label(axes: Axes, across: str, upwards: str) -> Axes:
     return axes
 
 
+def _name_ticks(axis: Any, names: tuple[str, ...] | None) -> None:
+    """As many names as fit, cut short where they must be."""
+    if names is not None:
+        across = axis.axis_name == "x"
+        places = range(0, len(names), -(-len(names) // (6 if across else 20)))
+        room = 48 // len(places) if across else 8
+        labels = [
+            printable(name if len(name) <= room else name[: room - 1] + "…") for name in (names[k] for k in places)
+        ]
+        axis.set_ticks(places, labels, parse_math=False, size=8)
+        axis.set_label_text(axis.get_label_text() * across)
+
+
 def _frame(axes: Axes, cells: Array) -> None:
     axes.set(xticks=[], yticks=[])
     if max(cells.shape) <= _ARROWS_UP_TO:
@@ -149,32 +166,47 @@ def _without_walls(field: Array, cells: Array) -> Array:
     return np.asarray(field[rows, columns])
 
 
-def _draw_policy(axes: Axes, grid: Grid, pi: Array) -> None:
-    """An arrow for each action, as long as it is likely. A large grid gets the colour of the likeliest."""
+def _draw_policy(axes: Axes, grid: Grid, pi: Array, initial: Array) -> None:
+    """An arrow for each action, as long as it is likely. A large grid gets the routes of the likeliest actions."""
     cells = grid.cells()
     picture, (rows, columns) = paint(cells), np.nonzero(cells != "#")
+    acting, handles = ~np.isin(cells[rows, columns], ["G", "H"]), list[Any]()
     if max(cells.shape) <= _ARROWS_UP_TO:
-        shapes, acting = [], ~np.isin(cells[rows, columns], ["G", "H"])
+        shapes = []
         for (down, right), chances in zip(grid.moves, pi.T, strict=True):
             shape = _ARROW @ [[right, down], [-down, right]] if down or right else _DISC
             shown = acting & (chances > 0.01)
             centres = np.stack([columns, rows], -1)[shown, None]
             shapes += list(centres + 0.46 * np.sqrt(chances[shown, None, None]) * shape)
         axes.add_collection(PolyCollection(shapes, facecolors="black", linewidths=0))
-        kinds = {"target": "T", "goal": "G", "forbidden": "X", "hole": "H", "wall": "#"}
-        key = {name: np.divide(COLOURS[cell], 255) for name, cell in kinds.items() if cell in cells}
     else:
-        colours = to_rgba_array(np.resize(PALETTE[:5], len(grid.moves)))[:, :3]
-        picture[rows, columns] = 255 * np.where(np.ptp(pi, axis=-1)[:, None] < 0.01, 0.9, colours[pi.argmax(-1)])
-        key = {_MOVES.get(move, str(move)): colour for move, colour in zip(grid.moves, colours, strict=True)}
-        key["undecided"] = np.full(3, 0.9)
-        picture = _without_walls(picture, cells) if max(cells.shape) > _WALLS_UP_TO else picture
+        picture[cells == "#"] = 245 if max(cells.shape) > _WALLS_UP_TO else 205
+        handles += draw_routes(axes, grid, pi, acting, int(initial.argmax()))
     axes.imshow(picture)
     _frame(axes, cells)
-    handles = [Patch(color=tuple(colour), label=name) for name, colour in key.items()]
-    axes.legend(
-        handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.02), ncols=3, frameon=False, columnspacing=1
-    )
+    kinds = {"target": "T", "goal": "G", "forbidden": "X", "hole": "H", "wall": "#"}
+    handles += [
+        Patch(color=picture[cells == cell][0] / 255, label=name)
+        for name, cell in kinds.items()
+        if cell in cells and picture[cells == cell][0, 0] != 245
+    ]
+    if (starts := np.flatnonzero(initial)).size < acting.sum():
+        side = max(8, 0.62 * axes.get_position().width * axes.figure.get_figwidth() * 72 / max(cells.shape))  # type: ignore[union-attr]
+        style: dict[str, Any] = {
+            "marker": "s",
+            "linestyle": "",
+            "color": PALETTE[3],
+            "fillstyle": "none",
+            "markeredgewidth": 2,
+        }
+        axes.plot(
+            columns[starts], rows[starts], markersize=min(side, 30), clip_on=False, scalex=False, scaley=False, **style
+        )
+        handles.append(Line2D([], [], markersize=8, label="start", **style))
+    if handles:
+        axes.legend(
+            handles=handles, loc="upper center", bbox_to_anchor=(0.5, -0.02), ncols=3, frameon=False, columnspacing=1
+        )
 
 
 def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:

@@ -1,5 +1,6 @@
 """What all figures share: their colours, and how they are saved."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,3 +39,11 @@ def save_figure(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"pdf.fonttype": 42}), replacing(path) as file:
         figure.savefig(file, format=path.suffix.lower()[1:], dpi=200, bbox_inches="tight")
+
+
+class ShownFigure(Figure):
+    """A figure that a notebook shows, whether or not pyplot has been imported."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
