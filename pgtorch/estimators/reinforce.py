@@ -2,10 +2,10 @@
 
 With ψ_t = ∇log π(A_t|S_t), one trajectory of H steps gives
 
-    fixed weights   Σ_t γᵗ ψ_t (Σ_{k≥t} γ^{k−t} R_{k+1} − b(S_t)),               S₀ ~ weights
+    discounted      Σ_t γᵗ ψ_t (Σ_{k≥t} γ^{k−t} R_{k+1} − b(S_t)),               S₀ ~ weights
     the long run    (1/H) Σ_t ψ_t (Σ_{k≥t} β^{k−t} (R_{k+1} − c) − b(S_t)),      through restarts
 
-It is the `Trace` whose signal is the reward.
+where b is `baseline`, β is `trace_decay` and c is `center`. It is the `Trace` whose signal is the reward.
 """
 
 from typing import Any

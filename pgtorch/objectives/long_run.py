@@ -6,8 +6,9 @@ Its policy gradient theorem, with the differential action values q_π(s, a) = r(
 
     ∇r̄_π = Σ_s d_π(s) Σ_a ∇π(a|s) q_π(s, a).
 
-That includes the change in d_π. It holds where one closed class is reached. Autograd differentiates the definition,
-which covers the choice between several classes too. `fused` is the theorem in one compiled call.
+Here h_π is the differential state value. The theorem includes the change in d_π, and holds where one closed class is
+reached. Autograd differentiates the definition, which covers the choice between several classes too. `to_gradient` in
+`fused.py` is the theorem in one compiled call.
 """
 
 from dataclasses import dataclass
