@@ -2,7 +2,7 @@
 
 It is the `Trace` ĝ = weight · Σ_t ωᵗ ρ_t ψ_t G_t with G_t = δ_t + c ρ_{t+1} G_{t+1}, where
 
-    fixed weights    δ_t = R_{t+1} + γ V(S_{t+1}) − V(S_t),        c = γλ,    ω = γ
+    discounted       δ_t = R_{t+1} + γ V(S_{t+1}) − V(S_t),        c = γλ,    ω = γ
     the long run     δ_t = R_{t+1} − centre + V(S_{t+1}) − V(S_t),  c = λ,     ω = 1,    through restarts
     action values    δ_t = Q(S_t, A_t),                             c = 0
 

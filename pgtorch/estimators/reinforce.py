@@ -3,9 +3,9 @@
 With ψ_t = ∇log π(A_t|S_t), one trajectory of H steps gives
 
     discounted      Σ_t γᵗ ψ_t (Σ_{k≥t} γ^{k−t} R_{k+1} − b(S_t)),               S₀ ~ weights
-    the long run    (1/H) Σ_t ψ_t (Σ_{k≥t} β^{k−t} (R_{k+1} − c) − b(S_t)),      through restarts
+    the long run    (1/H) Σ_t ψ_t (Σ_{k≥t} β^{k−t} (R_{k+1} − r̂) − b(S_t)),      through restarts
 
-where b is `baseline`, β is `trace_decay` and c is `center`. It is the `Trace` whose signal is the reward.
+where b is `baseline`, β is `trace_decay` and r̂ is `center`. It is the `Trace` whose signal is the reward.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ def reinforce(
     """The Monte Carlo estimate of `metric`, whose gradient with respect to `pi` is the REINFORCE estimate.
 
     With fixed weights the only bias is from `horizon`, which is negligible by default. In the long run an
-    episode is one trajectory of `horizon` steps, `trace_decay` is β, `center` is c (an earlier estimate of r̄),
+    episode is one trajectory of `horizon` steps, `trace_decay` is β, `center` is r̂ (an earlier estimate of r̄),
     and there is bias from both β and the horizon. `baseline` [..., S] adds none, if it comes from other samples.
     `discount_steps=False` drops γᵗ, as many implementations do; that is biased.
     """

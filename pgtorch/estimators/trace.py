@@ -1,8 +1,8 @@
 """What the score-function estimators share. With ψ_t = ∇log π(A_t|S_t), each gives for one trajectory
 
-    ĝ = weight · Σ_{t<H} ωᵗ ψ_t (G_t − b(S_t)),    where    G_t = δ_t + κ G_{t+1}.
+    ĝ = weight · Σ_{t<H} ωᵗ ψ_t (G_t − b(S_t)),    where    G_t = δ_t + c G_{t+1}.
 
-They differ in the signal δ, its decay κ and the fade ω. As ψ_t depends on the pair (S_t, A_t) alone, the sampler
+They differ in the signal δ, its decay c and the fade ω. As ψ_t depends on the pair (S_t, A_t) alone, the sampler
 need only add up ωᵗ G_t and ωᵗ for each pair. `credit_steps` in `sampling/walks.py` does that, and `surrogate` turns
 the sums into a gradient.
 """
