@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -158,7 +159,7 @@ def _flag(cell: str) -> float:
 
 def read_transitions(text: str, header: Header, source: str) -> tuple[TabularMDP, str]:
     """The MDP, which starts in its first state, and a line that says what was read."""
-    table = _Table(text, header, source)
+    table = _Table(unicodedata.normalize("NFC", text), header, source)
     (state, following), states, are_named = table.numbered("state", "next state")
     (action,), actions, have_names = table.numbered("action")
     (probability, reward), n, n_actions = table.numbers(), len(states), len(actions)

@@ -115,3 +115,11 @@ def test_what_we_write_we_read_back(seed, order, delimiter, named, commas):
 def test_mangled_text_gives_a_world_or_our_error(text, at, length, junk):
     with suppress(pg.InputError):
         assert np.isfinite(pg.optimum(read(text[:at] + junk + text[at + length :]), pg.AverageValue(0.9)).value)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_accent_is_the_same_however_it_is_composed(tmp_path):
+    (tmp_path / "cafe.csv").write_text("state,action,next,probability,reward\ncaf\u00e9,stay,cafe\u0301,1,1\n", "utf-8")
+    mdp = pg.make_mdp("cafe.csv")
+    assert mdp.state_names == ("café",)
+    close(pg.average_value(mdp, [[1.0]], 0.9), 10)
