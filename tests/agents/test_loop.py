@@ -162,6 +162,7 @@ class TestThroughEnvStep:
                 return super().reset(seed=seed)
 
         estimator = pg.EnvReinforce(lambda: Watched(gymnasium.make("FrozenLake-v1")), 8)
+        seeds.clear()  # the check of the environment's interface resets it too
         for seed in (0, 1):
             estimator(
                 None, torch.full((16, 4), 0.25), pg.AverageValue(0.9), generator=torch.Generator().manual_seed(seed)
