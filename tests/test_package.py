@@ -5,6 +5,8 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from support import ROOT, python
 
 SETTINGS = """
@@ -23,6 +25,7 @@ def test_the_library_changes_no_setting_of_torch():
     assert subprocess.run(python("-c", SETTINGS)).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_beside_a_users_own_agents_and_envs():
     subprocess.run(python("-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()), cwd=ROOT, check=True)
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:

@@ -101,6 +101,7 @@ def test_rounding_is_no_bias_where_every_action_is_as_good():
 
 @settings(max_examples=8)
 @given(st.integers(0, 10**6), st.sampled_from([1e-100, 1e100, 1e-13, 1e160, 1e-200]), st.booleans())
+@pytest.mark.slow
 def test_the_scale_of_the_rewards_changes_no_verdict(seed, scale, discount_steps):
     def verdicts(scale):
         mdp, metric = random_mdp(seed, ending=0.1, rewards=[0, scale, -2 * scale]), pg.AverageValue(0.5)

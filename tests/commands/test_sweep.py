@@ -104,6 +104,7 @@ def step(policy, record):
 """
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_results_when_a_worker_is_killed():
     Path("mortal.py").write_text(MORTAL)
     Path("maze.txt").write_text("S.X\n..G")
@@ -221,6 +222,7 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_workers_save_and_let_go_when_their_sweep_ends(how):
     Path("slow.py").write_text(SLOW)
     Path("study.toml").write_text('optimizer = "slow:step"\nupdates = 100000\n[grid]\ngamma = [0.5, 0.6, 0.7, 0.8]')

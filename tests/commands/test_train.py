@@ -293,6 +293,7 @@ def test_advice_is_given_only_where_it_is_known_to_apply(capsys):
 
 
 @pytest.mark.parametrize("world", ["", "--env FrozenLake-v1 --gamma 0.99"])
+@pytest.mark.slow
 def test_a_network_learns_by_reinforce_for_each_of_ten_seeds(world):
     words = f"{world} --gradient reinforce --policy mlp --seeds 10 --record minimal --out runs"
     assert run("train", *words.split()) == 0

@@ -150,6 +150,7 @@ def test_bad_action_sets_are_named(call, message):
 @pytest.mark.parametrize(
     ("words", "share"), [("", 1e-12), ("--gradient reinforce", 0.1), ("--optimizer natural --updates 200", 1e-12)]
 )
+@pytest.mark.slow
 def test_the_gambler_trains(words, share):
     assert run("train", "--env", "pgtorch/Gambler-v0", "--gamma", 1, *words.split(), "--out", "run") == 0
     saved = pg.load_run("run")

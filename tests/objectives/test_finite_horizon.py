@@ -109,6 +109,7 @@ def test_a_stationary_policy_needs_no_table_for_each_step():
     assert peak < 8 * 5000 * 20 * 5
 
 
+@pytest.mark.slow
 def test_a_timed_policy_reaches_the_best_score_on_frozen_lake(capsys):
     words = "--env FrozenLake-v1 --gamma 1 --time-limit 100"
     assert run("train", *words.split(), "--policy", "timed", "--optimizer", "natural", "--out", "run") == 0

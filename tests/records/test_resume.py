@@ -70,6 +70,7 @@ sys.exit(pgtorch.train.main(sys.argv[1:]))
 @pytest.mark.parametrize(
     ("gradient", "how"), [("exact", signal.SIGKILL), ("reinforce", signal.SIGKILL), ("reinforce", signal.SIGINT)]
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_end(gradient, how):
     words = ["--gradient", gradient, "--updates", "400000" if gradient == "exact" else "12000", "--init-scale", "1"]
     with subprocess.Popen(

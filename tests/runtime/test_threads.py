@@ -23,6 +23,7 @@ def test_the_threads_of_blas_change_no_bit_and_are_given_back():
     assert torch.equal(*results)
 
 
+@pytest.mark.slow
 def test_a_network_trains_to_the_same_bits_on_one_thread_and_on_two():
     words = [
         "--env",
