@@ -83,9 +83,11 @@ def test_the_semi_gradient_climbs_the_wrong_way():
     close([true[2], semi[2]], [1.25, 0.875], 0.01)
 
 
-def test_ppo_sticks_when_it_samples():
-    stuck, exact = example("hsu", runs=30)
-    assert abs(stuck - 0.37) < 3 * math.sqrt(0.37 * 0.63 / 30) and exact > 0.99
+@pytest.mark.parametrize("runs", [20, pytest.param(400, marks=pytest.mark.slow)])
+def test_ppo_sticks_when_it_samples(runs):
+    """An independent implementation of the authors' set-up sticks in 37% of 400 runs."""
+    stuck, exact = example("hsu", runs=runs)
+    assert abs(stuck - 0.37) < 2.5 * math.sqrt(0.37 * 0.63 * (1 / runs + 1 / 400)) and exact > 0.99
 
 
 @pytest.mark.slow
