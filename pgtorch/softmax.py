@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import batched, transformed, unwrapped_apply
-from pgtorch._runtime.compiled import Array, inner_kernel, lean_kernel
-from pgtorch._runtime.intrinsics import as_exponent, at
+from pgtorch._runtime.compiled import Array, lane_kernel, lean_kernel
+from pgtorch._runtime.intrinsics import at
+from pgtorch._runtime.lanes import as_exponent, fused, larger
 from pgtorch._runtime.threads import spread
 
 _THREADS_FROM = 50_000  # entries
@@ -24,19 +25,19 @@ _ROUNDER = 1.5 * 2.0**52  # adding it leaves a whole number in the lowest bits
 _TAYLOR = tuple(1 / math.factorial(n) for n in range(13, -1, -1))
 
 
-@inner_kernel
+@lane_kernel
 def exp(x: float) -> float:
     """eˣ for x ≤ 0, to the last bit or so, as 2ᵏ eʳ. Numba vectorises this, but not the library's."""
-    x = -800.0 if x < -800.0 else x
-    k = (x * 1.4426950408889634 + _ROUNDER) - _ROUNDER
-    r = (x - k * 0.6931471803691238) - k * 1.9082149292705877e-10  # log 2, in two parts
+    x = larger(-800.0, x)
+    k = fused(x, 1.4426950408889634, _ROUNDER) - _ROUNDER
+    r = fused(k, -1.9082149292705877e-10, fused(k, -0.6931471803691238, x))  # log 2, in two parts
     series = 0.0
     for coefficient in _TAYLOR:
-        series = series * r + coefficient
+        series = fused(series, r, coefficient)
     return series * as_exponent(k + (_ROUNDER + 1023 + 500)) * 2.0**-500  # in two steps, to reach the denormals
 
 
-@lean_kernel
+@lane_kernel
 def softmax_rows(logits: Array, allowed: Array, result: Array) -> None:
     """Fill `result` [rows, A]. `allowed` has the same shape, or is `ALL`."""
     rows, n = logits.shape
@@ -49,7 +50,7 @@ def softmax_rows(logits: Array, allowed: Array, result: Array) -> None:
         own, shifted = at(given, row * n), at(pi, row * n)
         top = own[0]
         for a in range(1, n):
-            top = own[a] if own[a] > top else top
+            top = larger(own[a], top)
         for a in range(n):
             shifted[a] = own[a] - top
     for entry in range(rows * n):

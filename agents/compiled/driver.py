@@ -77,7 +77,7 @@ class Compiled:
             by_state=np.zeros((size, 3, table[0])),
             value=np.empty(size),
             memory=np.empty((size, rule[1], *table)),
-            options=np.empty((size, 6)),
+            options=np.zeros((size, 6)),
             progress=np.zeros((size, 2), np.int64),
             allowed=mdp.mask.view(np.uint8) if mdp.masked else ALL,
             entropy=returns.entropy,
@@ -108,15 +108,16 @@ class Compiled:
                 updates.load(rule, learner.update, logits, members.options[span], members.memory[span])
         source.load(self.learners, first, end)
         members.progress[:, 0] = first
+        group = source.abreast if size >= source.abreast else 1
 
         def task(start: int, stop: int) -> None:
-            source.run(source.kernel, members, rule, start, stop, end, np.empty(source.space))
+            source.run(members, rule, start * group, min(stop * group, size), end)
 
-        spread(task, size, (end - first) * source.work)
+        spread(task, -(-size // group), group * (end - first) * source.work)
         for member in range(size):
             while members.progress[member, 1]:
                 self._help(member)
-                spread(lambda *_: task(member, member + 1), 1, source.work)  # noqa: B023
+                spread(lambda *_: source.run(members, rule, member, member + 1, end), 1, source.work)  # noqa: B023
         return [self._record(index, end - 1, source) for index in range(len(self.learners))]
 
     def _help(self, member: int) -> None:

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, inner_kernel
+from pgtorch._runtime.compiled import Array, inner_kernel, lane_kernel
 from pgtorch._runtime.intrinsics import at
+from pgtorch._runtime.lanes import fused
 from pgtorch.agents.compiled.rules import Step
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.fused import (
@@ -59,7 +60,7 @@ def exact_source(mdp: TabularMDP, returns: Returns) -> tuple[Any, int, float] | 
     return ByFronts(problem, returns.scale), len(new_space(mdp, gamma)), 2 * mdp.derived(analyse).work
 
 
-@inner_kernel
+@lane_kernel
 def _by_the_theorem(step: Step) -> None:
     """Turn q into advantages, and those into the gradient occupancy · π · A."""
     n_states, n = step.pi.shape
@@ -67,16 +68,16 @@ def _by_the_theorem(step: Step) -> None:
         pi, q, gradient = at(step.pi, s * n), at(step.advantages, s * n), at(step.gradient, s * n)
         mean = rest = 0.0
         for a in range(n):
-            mean += pi[a] * q[a]
+            mean = fused(pi[a], q[a], mean)
         for a in range(n):  # centring twice keeps the tiny advantage of a nearly certain action
-            rest += pi[a] * (q[a] - mean)
+            rest = fused(pi[a], q[a] - mean, rest)
         weight = at(step.occupancy, s)[0]
         for a in range(n):
             q[a] = advantage = (q[a] - mean) - rest
             gradient[a] = weight * pi[a] * advantage
 
 
-@inner_kernel
+@lane_kernel
 def by_tape(
     source: ByTape, member: int, step: Step, weights: Array, bonus: Array, space: Array, detailed: bool
 ) -> float:
@@ -88,17 +89,19 @@ def by_tape(
     for s in range(n_states):
         reward = at(bonus, s)[0]
         for a in range(s * n, s * n + n):
-            reward += pi[a] * rewards[a]
+            reward = fused(pi[a], rewards[a], reward)
         leak = at(numbers, at(tape.leaks, s)[0])
-        leak[0], leak[1], numbers[at(tape.sources, s)[0]] = 1 - source.gamma, reward, at(weights, s)[0]
+        leak[0] = 1 - source.gamma
+        leak[1] = reward
+        numbers[at(tape.sources, s)[0]] = at(weights, s)[0]
     for o in range(len(source.pair)):
-        numbers[slots[o]] += pi[pair[o]] * flow[o]
+        numbers[slots[o]] = fused(pi[pair[o]], flow[o], numbers[slots[o]])
     play_tape(tape, space, space[tape.size :], step.occupancy)
     values, metric = at(numbers, tape.size), 0.0
     for entry in range(n_states * n):
         q[entry] = rewards[entry]
     for o in range(len(source.pair)):
-        q[pair[o]] += flow[o] * values[head[o]]
+        q[pair[o]] = fused(flow[o], values[head[o]], q[pair[o]])
     _by_the_theorem(step)
     for s in range(n_states):
         metric += at(weights, s)[0] * values[s]

@@ -29,7 +29,7 @@ class OneStep(NamedTuple):
 
 
 @lean_kernel
-def run_steps(agent: OneStep, members: Members, rule: int, first: int, stop: int, end: int, chances: Array) -> None:
+def run_steps(agent: OneStep, members: Members, first: int, stop: int, end: int, chances: Array) -> None:
     n, gamma, pi = members.logits.shape[2], agent.gamma, at(chances, 0)
     for member in range(first, stop):
         stream, values, numbers = at(agent.streams, 8 * member), at(agent.values[member], 0), agent.numbers[member]

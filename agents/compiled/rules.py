@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, inner_kernel
+from pgtorch._runtime.compiled import Array, inner_kernel, lane_kernel
 from pgtorch._runtime.intrinsics import at
+from pgtorch._runtime.lanes import fused, root
 
 #: Which rule a stretch runs. With NONE it only measures; any other number is the address of a user's.
 NONE, SGD, ADAM, NATURAL = range(4)
@@ -23,15 +24,15 @@ class Step(NamedTuple):
     memory: Array  # [memory, S, A]: the rule's own, 0 at first
 
 
-@inner_kernel
+@lane_kernel
 def sgd(logits: Array, step: Step, options: Array) -> None:
     """`options` is the learning rate."""
     theta, gradient, lr = at(logits, 0), at(step.gradient, 0), options[0]
     for entry in range(logits.size):
-        theta[entry] += lr * gradient[entry]
+        theta[entry] = fused(lr, gradient[entry], theta[entry])
 
 
-@inner_kernel
+@lane_kernel
 def adam(logits: Array, step: Step, options: Array) -> None:
     """`options` are the rate, β₁, β₂, ε and the steps so far. As in PyTorch, the mean is that of minus the gradient."""
     lr, first, second, eps = options[0], options[1], options[2], options[3]
@@ -42,7 +43,7 @@ def adam(logits: Array, step: Step, options: Array) -> None:
     for entry in range(logits.size):
         mean = means[entry] = first * means[entry] - (1 - first) * gradient[entry]
         square = squares[entry] = second * squares[entry] + (1 - second) * gradient[entry] * gradient[entry]
-        theta[entry] -= rate * mean / (math.sqrt(square) * correction + eps)
+        theta[entry] -= rate * mean / (root(square) * correction + eps)
 
 
 @inner_kernel

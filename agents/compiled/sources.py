@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.lanes import WIDTH
 from pgtorch.agents.actor_critic import ActorCritic, Samples, critic_error
-from pgtorch.agents.compiled.exact import exact_source
+from pgtorch.agents.compiled.abreast import run_abreast
+from pgtorch.agents.compiled.exact import ByTape, exact_source
 from pgtorch.agents.compiled.one_step import OneStep, run_steps
 from pgtorch.agents.compiled.rules import SGD
 from pgtorch.agents.compiled.sampled import BySampling
@@ -32,13 +34,20 @@ class Source:
     """`kernel` is what `run_stretch` takes. It needs `space` numbers of scratch, and does `work` for each update."""
 
     is_exact = True
-    run = staticmethod(run_stretch)
 
     def __init__(self, kernel: Any, space: int, work: float) -> None:
         self.kernel, self.space, self.work = kernel, space, work
+        self.abreast = WIDTH if isinstance(kernel, ByTape) else 1  # members that are best kept on one thread
 
     def load(self, learners: Sequence[Learner], first: int, end: int) -> None:
         pass
+
+    def run(self, members: Members, rule: int, first: int, stop: int, end: int) -> None:
+        """Take the members from `first` to `stop` up to update `end`."""
+        space = np.empty(self.space)
+        if stop - first >= self.abreast > 1:
+            run_abreast(self.kernel, members, rule, first, stop, end - 1, space)
+        run_stretch(self.kernel, members, rule, first, stop, end, space)
 
     def store(self, learner: Learner, members: slice) -> dict[str, Any]:
         """Give a learner its state back. Returns more fields of its latest `Estimate`."""
@@ -89,7 +98,6 @@ class _Sampling(Source):
 
 class _Stepping(Source):
     is_exact = False
-    run = staticmethod(run_steps)  # type: ignore[assignment]
 
     def __init__(self, mdp: TabularMDP, agent: ActorCritic, trace: Trace, members: Members) -> None:
         self.mdp, self.trace, self.members, returns, size = mdp, trace, members, trace.returns, len(members.value)
@@ -107,6 +115,9 @@ class _Stepping(Source):
             *(np.zeros((size, 8), np.int64), np.empty((size, mdp.n_states)), np.zeros((size, 8))),
         )
         super().__init__(kernel, mdp.n_actions, 50)
+
+    def run(self, members: Members, rule: int, first: int, stop: int, end: int) -> None:
+        run_steps(self.kernel, members, first, stop, end, np.empty(self.space))
 
     def load(self, learners: Sequence[Learner], first: int, end: int) -> None:
         self.count, kernel = end - first, self.kernel

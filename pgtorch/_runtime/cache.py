@@ -44,7 +44,7 @@ def _ingredients(module: ModuleType) -> bytes:
 @functools.cache
 def _toolchain() -> bytes:
     """A digest of the compilers, and of the options and intrinsics in this package."""
-    sources = [Path(__file__).with_name(name).read_bytes() for name in ("compiled.py", "intrinsics.py")]
+    sources = [Path(__file__).with_name(name).read_bytes() for name in ("compiled.py", "intrinsics.py", "lanes.py")]
     return _digest(b"".join([*sources, repr([sys.version, numba.__version__, llvmlite.__version__]).encode()]))
 
 

@@ -29,6 +29,8 @@ kernel = _compiler()
 lean_kernel = _compiler(_nrt=False, fastmath={"contract"})
 #: A step of a lean kernel, which only other kernels call.
 inner_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract"})
+#: A step that takes plain numbers or `lanes`. It fuses nothing by itself, so that both round alike.
+lane_kernel = _compiler(_nrt=False, forceinline=True, fastmath=False)
 
 
 def by_type(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:

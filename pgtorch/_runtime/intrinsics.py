@@ -85,19 +85,6 @@ def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: 
 gemm: Callable[..., bool] = intrinsic(_gemm)
 
 
-def _shifted_to_exponent(_: Any, number: Any) -> Any:
-    """The float64 whose exponent field is the lowest bits of `number`: a power of two."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits = builder.bitcast(arguments[0], ir.IntType(64))
-        return builder.bitcast(builder.shl(bits, bits.type(52)), ir.DoubleType())
-
-    return types.float64(types.float64), generate
-
-
-as_exponent: Callable[[float], float] = intrinsic(_shifted_to_exponent)
-
-
 def _call(_: Any, address: Any, arguments: Any) -> Any:
     """Call the C function at `address`, which returns an int64, with a tuple of numbers and pointers."""
 

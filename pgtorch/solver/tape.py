@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, inner_kernel
+from pgtorch._runtime.compiled import Array, lane_kernel
 from pgtorch._runtime.intrinsics import at
+from pgtorch._runtime.lanes import fused
 from pgtorch.mdp import TabularMDP, of_links
 from pgtorch.solver.ordering import analyse
 
@@ -64,7 +65,7 @@ def tape_of(mdp: TabularMDP) -> Tape | None:
     return Tape(counts, neighbours, flat, slots, leaks, sources, size + 8)
 
 
-@inner_kernel
+@lane_kernel
 def play_tape(tape: Tape, numbers: Array, values: Array, visits: Array) -> None:
     """From the links, b and c in `numbers`, fill `values` and `visits` [S]."""
     whole, targets, counts = at(numbers, 0), at(tape.targets, 0), at(tape.counts, 0)
@@ -78,7 +79,7 @@ def play_tape(tape: Tape, numbers: Array, values: Array, visits: Array) -> None:
         for j in range(k + 1):
             link = row[k + 2 + j] = row[k + 2 + j] * inverse
             for other in range(k + 2):
-                whole[targets[other]] += link * row[other]
+                whole[targets[other]] = fused(link, row[other], whole[targets[other]])
             targets = at(targets, k + 2)
         row[k] = inverse
         row = at(row, 2 * k + 3)
@@ -88,6 +89,6 @@ def play_tape(tape: Tape, numbers: Array, values: Array, visits: Array) -> None:
         row, neighbours = at(row, -2 * k - 3), at(neighbours, -k - 1)
         value, visit = row[k + 1], row[2 * k + 2]
         for j in range(k):
-            value += row[j] * x[neighbours[j]]
-            visit += row[k + 2 + j] * y[neighbours[j]]
+            value = fused(row[j], x[neighbours[j]], value)
+            visit = fused(row[k + 2 + j], y[neighbours[j]], visit)
         x[neighbours[k]], y[neighbours[k]] = value * row[k], visit

@@ -6,6 +6,7 @@ import signal
 import threading
 from collections import deque
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
+from pgtorch.agents.compiled import abreast
 from pgtorch.softmax import softmax
 
 import oracle
@@ -112,6 +114,31 @@ def test_a_member_past_the_range_of_float64_holds_no_other_back(updates):
         together = train(pg.SoftmaxPolicy, mdp, logits, *case, every=100, count=4)[0]
         close(*(train(kind, mdp, logits, *case, count=1)[0] for kind in (pg.SoftmaxPolicy, General)), 1e-9)
         assert all(torch.equal(together[k], train(pg.SoftmaxPolicy, mdp, logits[k], *case, count=4)[0]) for k in (0, 1))
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 10**6), st.sampled_from(["sgd", "adam"]), st.booleans(), st.sampled_from([1, 30, 400]))
+def test_members_in_lanes_are_to_the_bit_what_they_are_alone(updates, seed, rule, mask, sigma):
+    mdp = random_mdp(seed, 1 + seed % 11, 1 + seed % 5, 4, 0.1)
+    mdp = masked(mdp, seed) if mask else mdp
+    logits, case = random_logits(mdp, seed, sigma, batch=(9,)), (pg.AverageValue(0.9), updates[rule], False, 100, 130)
+    with mock.patch.object(abreast, "_run_lanes", wraps=abreast._run_lanes) as kernel:
+        together = train(pg.SoftmaxPolicy, mdp, logits, *case)[0]
+    assert kernel.call_count == 4  # two groups of four, in two stretches
+    assert torch.equal(together, torch.stack([train(pg.SoftmaxPolicy, mdp, own, *case)[0] for own in logits]))
+
+
+def test_a_member_that_diverges_in_its_lane_is_caught_at_its_update(grid):
+    def message(logits):
+        policy, metric = pg.SoftmaxPolicy.from_logits(logits), pg.AverageValue(0.9)
+        records = pg.ascend(grid, policy, metric, updates=99, every=99, update=torch.optim.SGD([policy.logits], 1))
+        next(records)
+        policy.logits.data.view(-1)[0] = math.nan
+        with pytest.raises(pg.RunError) as caught:
+            next(records)
+        return str(caught.value)
+
+    assert "update 1 " in message(random_logits(grid)) == message(random_logits(grid, batch=(8,)))
 
 
 def test_the_optimiser_goes_on_from_where_the_kernel_left_it(grid, updates):
