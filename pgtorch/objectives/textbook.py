@@ -19,7 +19,8 @@ from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.fused import to_gradient
 from pgtorch.objectives.iteration import MAX_ITERATIONS
 from pgtorch.solver.choice import Method, method_for
-from pgtorch.solver.iterative import RESIDUAL, solve_certified
+from pgtorch.solver.iterative import RESIDUAL, pattern_of, solve_certified, try_to_solve
+from pgtorch.solver.krylov import Moves
 
 
 def _moves(mdp: TabularMDP) -> Any:
@@ -40,44 +41,55 @@ class Solution:
             entropy * entropies(torch.from_numpy(pi)).numpy() if entropy else 0
         )
         vectors = [np.append(vector, 0.0) for vector in (paid, weights) if vector is not None]
-        with serial_blas:
-            following = (_by_lapack if isinstance(moves, np.ndarray) else _by_iteration)(moves, pi, gamma, vectors)
+        following = (_by_dense_rows if isinstance(moves, np.ndarray) else _by_sparse_rows)(mdp, pi, gamma, vectors)
         self.values, self.visits = vectors[0][:n], vectors[-1][:n]
         self.q = rewards + gamma * following.reshape(pi.shape)
 
 
-def _by_iteration(moves: Any, pi: Array, gamma: float, vectors: list[Array]) -> Any:
+def _by_sparse_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Array]) -> Any:
     """Solve for the values, and any visits, in place. Returns each pair's mean next value."""
+    moves = mdp.derived(_moves)
     flows = np.repeat(gamma * pi.ravel(), np.diff(moves.indptr))
     flows *= moves.data
-    starts = np.append(moves.indptr[:: pi.shape[1]], moves.indptr[-1:])
-    chain = scipy.sparse.csr_array((flows, moves.indices, starts), shape=(len(pi) + 1,) * 2)
+    chain = Moves(*mdp.derived(pattern_of), flows)
 
     def task(first: int, stop: int) -> None:
         for k in range(first, stop):
             vectors[k] = solve_certified(chain, vectors[k], k == 1, 1 / (1 - gamma))
 
-    spread(task, len(vectors), 100 * len(flows))
+    spread(task, len(vectors), 50 * len(flows))
     return moves @ vectors[0]
 
 
-def _by_lapack(moves: Array, pi: Array, gamma: float, vectors: list[Array]) -> Any:
-    """The same for dense moves. Products go state by state, so that threads change no bit."""
+def _by_dense_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Array]) -> Any:
+    """The same for dense moves. Products go state by state, so that threads change no bit.
+
+    A dense chain mostly mixes within a few steps, and then iterating takes a fraction of the time of LAPACK's factor.
+    """
     n = len(pi)
-    moves, shares = moves.reshape(n, -1, n + 1), -gamma * pi[:, None]
+    moves, shares = mdp.derived(_moves).reshape(n, -1, n + 1), gamma * pi[:, None]
     matrix, following = np.zeros((n + 1, 1, n + 1)), np.empty(pi.shape)
+    chain = Moves(np.arange(n + 2) * (n + 1), np.zeros(0, np.uint32), matrix.ravel())
+    solutions: list[Any] = [None] * len(vectors)
 
     def assemble(first: int, stop: int) -> None:
         np.matmul(shares[first:stop], moves[first:stop], out=matrix[first:stop])
 
+    def iterate(first: int, stop: int) -> None:
+        for k in range(first, stop):
+            solutions[k] = try_to_solve(chain, vectors[k], k == 1, 1 / (1 - gamma), (n // 40, n // 80))
+
     def look_ahead(first: int, stop: int) -> None:
         np.matmul(moves[first:stop], vectors[0], out=following[first:stop])
 
-    spread(assemble, n, moves[0].size / 2)
-    matrix.flat[:: n + 2] += 1
-    factors = scipy.linalg.lu_factor(matrix[:, 0].T, overwrite_a=True, check_finite=False)
-    vectors[:] = [scipy.linalg.lu_solve(factors, vector, 1 - k, check_finite=False) for k, vector in enumerate(vectors)]
-    spread(look_ahead, n, moves[0].size / 2)
+    with serial_blas:
+        spread(assemble, n, moves[0].size / 2)
+        spread(iterate, len(vectors), 4 * matrix.size)
+        if any(solution is None for solution in solutions):
+            factors = scipy.linalg.lu_factor((np.eye(n + 1) - matrix[:, 0]).T, overwrite_a=True, check_finite=False)
+        for k, solution in enumerate(solutions):
+            vectors[k] = scipy.linalg.lu_solve(factors, vectors[k], 1 - k) if solution is None else solution
+        spread(look_ahead, n, moves[0].size / 2)
     return following
 
 

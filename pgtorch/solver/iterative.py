@@ -4,51 +4,62 @@ If M ≥ 0 has rows that sum to at most γ, the error of x in x = b + M x is at 
 largest entry, and for the transpose in the sum of entries.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import batched, check_not_vmapped, one_by_one, take
 from pgtorch._runtime.compiled import Array
-from pgtorch._runtime.threads import serial_blas
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
 from pgtorch.scale import unit_of
+from pgtorch.solver.krylov import Moves, bicgstab, subtract_product
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.system import System
 
 #: The residual that is certified, as a share of the solution.
 RESIDUAL = 1e-14
-_ROUNDS, _SWEEPS = 6, 50_000  # 0.999 to that power is 2e-22
+_EFFORT = (300,) * 6 + (0,) * 50_000  # 0.999 to the latter power is 2e-22
 
 
-def solve_certified(moves: Any, target: Array, transposed: bool = False, horizon: float = 1.0) -> Array:
-    """x = `target` + `moves` x, or the same with the transpose. It expects x to be `horizon` times the target.
+def pattern_of(mdp: TabularMDP) -> tuple[Array, Array]:
+    """The starts and heads of `Moves` over the states and the hub."""
+    starts = np.append(mdp.table.starts[:: mdp.n_actions], len(mdp.pair))
+    return starts, mdp.head.astype(np.uint32)
 
-    BiCGSTAB is quick, but can stall on a long cycle. Plain iteration then takes over, which cannot.
+
+def try_to_solve(moves: Moves, target: Array, transposed: bool, horizon: float, effort: Sequence[int]) -> Array | None:
+    """x = `target` + `moves` x, or the same with the transpose, if it can be certified.
+
+    It expects x to be `horizon` times the target. Each round takes as many steps of BiCGSTAB as its entry of `effort`
+    says or, where that is 0, one of plain iteration.
     """
-    from scipy.sparse.linalg import LinearOperator, bicgstab
-
-    moves, size = (moves.T, np.sum) if transposed else (moves, np.max)
-    operator = LinearOperator(moves.shape, lambda x: x - moves @ x, dtype=float)
+    size, image = np.sum if transposed else np.max, np.empty(len(target))
     solution, residual, left = np.zeros(len(target)), target, size(np.abs(target))
-    for attempt in range(_ROUNDS + _SWEEPS):
+    for steps in effort:
         if not left > RESIDUAL * size(np.abs(solution)):
-            return solution + residual
+            break
         change = residual
-        if attempt < _ROUNDS:
-            expected = size(np.abs(solution)) if attempt else left * horizon
+        if steps:
+            expected = size(np.abs(solution)) or left * horizon
             unit, goal = unit_of(residual), max(RESIDUAL * expected / left / 3, RESIDUAL)
-            with np.errstate(all="ignore"):
-                change = unit * bicgstab(operator, residual / unit, rtol=goal, maxiter=300)[0]
-        following = target - operator.matvec(solution + change)
-        if attempt >= _ROUNDS or size(np.abs(following)) < left:
+            change = unit * bicgstab(moves, transposed, residual / unit, goal, steps)
+        subtract_product(moves, transposed, solution + change, image)
+        following = target - image
+        if not steps or size(np.abs(following)) < left:
             solution, residual, left = solution + change, following, size(np.abs(following))
-    raise InputError("the iterative solver could not certify its answer. Use gamma over 0.999, which eliminates.")
+    return None if left > RESIDUAL * size(np.abs(solution)) else solution + residual
+
+
+def solve_certified(moves: Moves, target: Array, transposed: bool = False, horizon: float = 1.0) -> Array:
+    """BiCGSTAB is quick, but can stall on a long cycle. Plain iteration then takes over, which cannot."""
+    if (solution := try_to_solve(moves, target, transposed, horizon, _EFFORT)) is None:
+        raise InputError("the iterative solver could not certify its answer. Use gamma over 0.999, which eliminates.")
+    return solution
 
 
 class IterativeSystem(System):
@@ -58,12 +69,9 @@ class IterativeSystem(System):
 
     def __init__(self, mdp: TabularMDP, choice: Tensor, chance: Tensor, wide: Tensor | None) -> None:
         super().__init__(mdp, choice, chance, wide)
-        self.weights, count, size = choice * chance, len(mdp.pair), self.graph.size
-        pattern = mdp.head, np.append(mdp.table.starts[:: mdp.n_actions], count)
-        self.moves = [
-            scipy.sparse.csr_array((row[:count], *pattern), shape=(size, size))
-            for row in self.weights.numpy(force=True)
-        ]
+        self.weights = choice * chance
+        flows = self.weights.numpy(force=True)[:, : len(mdp.pair)]
+        self.moves = [Moves(*mdp.derived(pattern_of), np.ascontiguousarray(row)) for row in flows]
 
     def values(self, rewards: Tensor) -> Tensor:
         values: Tensor = _Solve.apply(self.weights, rewards, self, False)
@@ -75,9 +83,8 @@ class IterativeSystem(System):
     def run(self, targets: Tensor, transposed: bool) -> Tensor:
         if batched(targets):
             return one_by_one(lambda one: self.run(one, transposed), targets)
-        with serial_blas:
-            cases = zip(self.moves, targets.numpy(force=True), strict=True)
-            return torch.tensor(np.reshape([solve_certified(*case, transposed) for case in cases], targets.shape))
+        cases = zip(self.moves, targets.numpy(force=True), strict=True)
+        return torch.tensor(np.reshape([solve_certified(*case, transposed) for case in cases], targets.shape))
 
 
 class _Solve(torch.autograd.Function):

@@ -1,9 +1,11 @@
 """One suite for every path: the compiled kernels, the dense one under `torch.func`, and the dense one on CUDA."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import torch
 from hypothesis import given, settings
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 import pgtorch as pg
 from pgtorch.solver.choice import Method, method_for, system_for
 from pgtorch.solver.iterative import solve_certified
+from pgtorch.solver.krylov import Moves
 from pgtorch.solver.system import System
 
 import oracle
@@ -316,9 +319,29 @@ def test_their_higher_derivatives(forced):
         assert torch.autograd.gradgradcheck(by_logit, logits)
 
 
+@pytest.mark.parametrize("mixes", [True, False])
+def test_a_dense_model_is_factored_only_if_it_mixes_slowly(mixes):
+    n, random = 400, np.random.default_rng(0)
+    transitions = random.dirichlet(np.ones(n), (n, 2))
+    if not mixes:
+        transitions = 1e-6 * transitions + (1 - 1e-6) * np.roll(np.eye(n), 1, 1)[:, None]
+    transitions, rewards = torch.from_numpy(transitions), torch.from_numpy(random.random((n, 2)))
+    mdp = pg.TabularMDP.from_arrays(transitions, rewards, np.eye(n)[0])
+
+    def by_linalg(logits):
+        pi = logits.softmax(-1)
+        matrix = torch.eye(n) - 0.99 * torch.einsum("sa,sat->st", pi, transitions)
+        return torch.linalg.solve(matrix, (pi * rewards).sum(-1))[0]
+
+    with mock.patch("scipy.linalg.lu_factor", wraps=scipy.linalg.lu_factor) as factor:
+        found = Compiled().grad(by_logits(pg.AverageValue(0.99), mdp), random_logits(mdp))
+    assert factor.called != mixes
+    close(found, Compiled().grad(by_linalg, random_logits(mdp)))
+
+
 def test_iteration_certifies_a_long_cycle():
     n = 3000
-    ring = scipy.sparse.csr_array((np.full(n, 0.999), (np.arange(n), np.roll(np.arange(n), -1))))
+    ring = Moves(np.arange(n + 1), np.roll(np.arange(n), -1).astype(np.uint32), np.full(n, 0.999))
     close(solve_certified(ring, np.eye(1, n, n - 1)[0]), 0.999 ** np.arange(n)[::-1].copy() / (1 - 0.999**n), 1e-11)
 
 
