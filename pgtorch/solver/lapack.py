@@ -1,5 +1,6 @@
 """LU with pivoting, for γ ≤ 0.999: one call, where state reduction in PyTorch makes fifty for each state."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,14 +15,15 @@ class LapackSystem(System):
         super().__init__(mdp, choice, chance, wide)
         check_size(mdp.n_states)
         n, tail, head = self.graph.size, self.graph.tail, self.graph.head
-        places = torch.as_tensor(tail * (n + 1) + head, device=choice.device)
-        weights = choice * chance * torch.as_tensor(tail != head, device=choice.device)
-        links = Scaled(weights).collect(places, n * (n + 1)).mantissa.unflatten(-1, (n, n + 1))
         # Lᵀ is dominant by columns, so no rows are exchanged, and tiny entries of the inverse keep their digits.
-        self.inverse = torch.linalg.inv((torch.diag_embed(links.sum(-1)) - links[..., :n]).mT).mT
+        places = np.r_[tail * n + tail, head % n * n + tail]
+        signs = np.stack([1.0 * (tail != head), -1.0 * ((tail != head) & (head < n))])
+        entries = (choice[:, None] * (chance[:, None] * torch.as_tensor(signs, device=choice.device))).flatten(1)
+        transposed = Scaled(entries).collect(torch.as_tensor(places, device=choice.device), n * n).mantissa
+        self.inverse = torch.linalg.inv(transposed.unflatten(-1, (n, n)))  # of Lᵀ
 
     def values(self, rewards: Tensor) -> Tensor:
-        return torch.matmul(self.inverse, rewards[..., None])[..., 0]
+        return (self.inverse * rewards[..., None]).sum(-2)
 
     def visits(self, sources: Tensor) -> Scaled:
-        return Scaled((sources[..., None, :] @ self.inverse)[..., 0, :])
+        return Scaled((self.inverse * sources[..., None, :]).sum(-1))
