@@ -33,9 +33,11 @@ from pgtorch.solver import WELL_CONDITIONED
 from pgtorch.solver.choice import Method, method_for
 from pgtorch.solver.elimination import backward
 from pgtorch.solver.graph import reaches_several_classes
+from pgtorch.solver.ordering import analyse
 
 VALUES, ACTION_VALUES, VISITS, BIAS = range(4)
 _MOST_OUTCOMES = 20_000  # past this, the general path's overhead no longer shows
+_MOST_WORK = 200_000  # past this, BLAS would use threads of its own, which change the rounding
 _LARGEST_BIAS = 1e6  # times the rewards; past it, cancellation needs the general path's care
 
 
@@ -163,7 +165,7 @@ def quantity(
         problem = problem_of(mdp, gamma, 0.0)
     else:
         return by_definition(pi)
-    if len(problem.roots) <= 1:
+    if len(problem.roots) <= 1 and mdp.derived(analyse).work < _MOST_WORK:
         with suppress(_Declined):
             return _apply(pi, (mdp, problem, kind, mdp.table.initial if weights is None else weights[0], by_definition))
     return by_definition(pi)

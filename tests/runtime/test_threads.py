@@ -13,12 +13,14 @@ import pgtorch as pg
 from support import gradient, python, random_logits, uniform
 
 
-def test_the_threads_of_blas_change_no_bit_and_are_given_back():
-    mdp, results = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 900}), []
+@pytest.mark.parametrize("n_states", [110, 125, 900])
+@pytest.mark.parametrize("quantity", [pg.average_reward, pg.differential_values])
+def test_the_threads_of_blas_change_no_bit_and_are_given_back(quantity, n_states):
+    mdp, results = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": n_states}), []
     for threads in (1, 2):
         with threadpool_limits(threads, "blas"):
             before = threadpool_info()
-            results.append(gradient(lambda pi: pg.average_reward(mdp, pi), random_logits(mdp)))
+            results.append(gradient(lambda pi: quantity(mdp, pi), random_logits(mdp)))
             assert threadpool_info() == before
     assert torch.equal(*results)
 
