@@ -64,10 +64,12 @@ class KernelCache:
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with suppress(OSError, AttributeError, TypeError, ImportError):
+            from numba.core.runtime import rtsys
+
             content = self._path(signature, context.codegen()).read_bytes()
             checksum, payload = content[:32], content[32:]
             if checksum == _digest(payload):
-                context.refresh()
+                rtsys.initialize(context)  # all that loading needs; `context.refresh` takes a quarter of a second
                 return numba.core.compiler.CompileResult._rebuild(context, *pickle.loads(payload))
         return None
 
