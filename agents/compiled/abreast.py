@@ -25,7 +25,7 @@ def _run_lanes(source: ByTape, group: Members, rule: int, updates: int, space: A
             adam(logits, step, group.options)
 
 
-def run_abreast(source: ByTape, members: Members, rule: int, first: int, stop: int, end: int, space: Array) -> None:
+def run_abreast(source: ByTape, members: Members, rule: int, first: int, stop: int, end: int, space: int) -> None:
     """Take as many of these members as it can up to update `end`. It keeps no record of a step."""
     updates = end - members.progress[first, 0]
     if rule not in (SGD, ADAM) or members.entropy or updates < _FEWEST_UPDATES:
@@ -36,7 +36,7 @@ def run_abreast(source: ByTape, members: Members, rule: int, first: int, stop: i
             continue
         arrays = {name: interleave(getattr(members, name)[own]) for name in ("logits", "found", "by_state", "memory")}
         group = members._replace(options=members.options[start].copy(), **arrays)
-        _run_lanes(source, group, rule, updates, interleave(np.zeros((WIDTH, len(space)))))
+        _run_lanes(source, group, rule, updates, interleave(np.zeros((WIDTH, space))))
         if np.isfinite(group.found).all():  # otherwise `run_stretch` finds the update that failed
             members.logits[own] = np.moveaxis(group.logits, -1, 0)
             members.memory[own] = np.moveaxis(group.memory, -1, 0)

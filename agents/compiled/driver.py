@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch._runtime.hooks import is_hooked
+from pgtorch._runtime.hooks import is_hooked, parameter_of
 from pgtorch._runtime.threads import spread
 from pgtorch.agents.compiled import updates
 from pgtorch.agents.compiled.rules import NATURAL, NONE, Step
@@ -28,13 +30,13 @@ from pgtorch.weights import fixed_weights
 _LONGEST_WORK = 100_000_000  # in one stretch, so that Ctrl-C and checkpoints need not wait
 
 
-def _signature(learner: Learner) -> tuple[Any, ...] | None:
+def _signature(learner: Learner, logits: Tensor | None) -> tuple[Any, ...] | None:
     """All that a kernel is prepared for, which a user may change between two updates. None if no kernel will do."""
-    policy = learner.policy
-    if type(policy) is not SoftmaxPolicy or (options := options_of(learner.estimator)) is None:
+    if logits is None or (options := options_of(learner.estimator)) is None:
         return None
-    logits = policy.logits
-    if logits.dtype != torch.float64 or not logits.is_cpu or not logits.requires_grad or is_hooked(policy, logits):
+    if logits.dtype != torch.float64 or not logits.is_cpu or not logits.requires_grad:
+        return None
+    if is_hooked(learner.policy, logits):
         return None
     return logits.shape, options, updates.rule_of(learner.update, logits)
 
@@ -49,7 +51,10 @@ class Compiled:
 
     def is_ready(self) -> bool:
         """Whether it can make the next update."""
-        signature = _signature(self.learners[0])
+        if type(self.learners[0].policy) is not SoftmaxPolicy:
+            return False
+        self.tables = [parameter_of(learner.policy, "logits") for learner in self.learners]
+        signature = _signature(self.learners[0], self.tables[0])
         if signature != self.signature:
             self.signature, self.source = signature, signature and self._prepare(*signature)  # type: ignore[assignment]
         return bool(self.source)
@@ -68,6 +73,7 @@ class Compiled:
             return None  # weights in an array or a tensor may change as it runs
         if mdp.masked != (allowed is not None) or (mdp.masked and not np.array_equal(allowed, mdp.mask)):
             return None
+        self.views: dict[int, tuple[object, Array]] = {}
         self.rule, each = rule[0], shape[:-2].numel()
         self.spans = [slice(k * each, (k + 1) * each) for k in range(len(self.learners))]
         size, table = each * len(self.learners), shape[-2:]
@@ -88,7 +94,7 @@ class Compiled:
             weights[span] = fixed_weights(mdp, returns.weights, shape[:-2])
         # Each learner's part of those, shaped as its policy is.
         self.logits = [self.members.logits[span].reshape(shape) for span in self.spans]
-        self.found = [self.members.found[span].swapaxes(0, 1).reshape(3, *shape) for span in self.spans]
+        self.found = [tuple(self.members.found[span].swapaxes(0, 1).reshape(3, *shape)) for span in self.spans]
         self.values = [self.members.value[span].reshape(shape[:-2]) for span in self.spans]
         return source_for(mdp, first, self.members, len(self.learners), self.rule)
 
@@ -101,11 +107,11 @@ class Compiled:
         assert source is not None
         size = len(members.value)
         end = first + 1 if rule == NONE else min(wanted, first + int(_LONGEST_WORK / (size * source.work))) + 1
-        for learner, span, own in zip(self.learners, self.spans, self.logits, strict=True):
-            logits: Any = learner.policy.logits
-            own[...] = logits.data.numpy()
+        for index, logits in enumerate(self.tables):
+            self.logits[index][...] = self._view(index, logits)
             if rule != NONE:
-                updates.load(rule, learner.update, logits, members.options[span], members.memory[span])
+                span = self.spans[index]
+                updates.load(rule, self.learners[index].update, logits, members.options[span], members.memory[span])
         source.load(self.learners, first, end)
         members.progress[:, 0] = first
         group = source.abreast if size >= source.abreast else 1
@@ -115,10 +121,17 @@ class Compiled:
 
         spread(task, -(-size // group), group * (end - first) * source.work)
         for member in range(size):
-            while members.progress[member, 1]:
+            while members.progress.item(member, 1):
                 self._help(member)
                 spread(lambda *_: source.run(members, rule, member, member + 1, end), 1, source.work)  # noqa: B023
         return [self._record(index, end - 1, source) for index in range(len(self.learners))]
+
+    def _view(self, index: int, logits: Tensor) -> Array:
+        """A learner's logits as an array, which is kept for as long as they stay where they are."""
+        place = logits.data_ptr(), logits.stride()
+        if index not in self.views or self.views[index][0] != place:
+            self.views[index] = place, logits.detach().numpy()
+        return self.views[index][1]
 
     def _help(self, member: int) -> None:
         """Measure by the general path an update that the kernel has declined, or raise what its rule raised."""
@@ -147,21 +160,40 @@ class Compiled:
             members.by_state[member, 1] = occupancy(self.mdp, table, metric).numpy()
 
     def _record(self, index: int, number: int, source: Source) -> Record:
-        learner, span, found, members = self.learners[index], self.spans[index], self.found[index], self.members
-        logits: Any = learner.policy.logits
+        learner, logits, span, members = self.learners[index], self.tables[index], self.spans[index], self.members
         if self.rule != NONE:
             logits.detach().copy_(torch.from_numpy(self.logits[index]))
             updates.store(self.rule, learner.update, logits, members.options[span], members.memory[span])
         fields = source.store(learner, span)
-        logits.grad = _tensor(found[1])
-        if not source.is_exact:
-            fields |= {
-                "advantages": _tensor(found[2]),
-                "occupancy": _tensor(members.by_state[span, 1].reshape(logits.shape[:-1])),
-            }
-        estimate = Estimate(_tensor(self.values[index]), **fields)
-        return Record(number, _tensor(found[0]), _tensor(found[1]), estimate, learner.metric, self.mdp, source.is_exact)
+        pi, gradient, advantage = self.found[index]
+        logits.grad = _tensor(gradient)
+        if source.is_exact:
+            return _ExactRecord(number, pi, _tensor(gradient), self.values[index], learner.metric, self.mdp)
+        occupancy = _tensor(members.by_state[span, 1].reshape(logits.shape[:-1]))
+        estimate = Estimate(_tensor(self.values[index]), advantages=_tensor(advantage), occupancy=occupancy, **fields)
+        return Record(number, _tensor(pi), _tensor(gradient), estimate, learner.metric, self.mdp, is_exact=False)
 
 
-def _tensor(array: Array) -> torch.Tensor:
+class _ExactRecord(Record):
+    """Most updates read the gradient alone, and a tensor costs as much to make as a small world does to solve."""
+
+    def __init__(self, update: int, pi: Array, gradient: Tensor, value: Array, metric: Any, mdp: TabularMDP) -> None:
+        self.update, self.gradient, self.metric, self.mdp = update, gradient, metric, mdp
+        self._pi, self._value, self._model = pi.copy(), value.copy(), mdp
+        self.is_exact, self.env_steps, self.samples, self.logged = True, 0, None, {}
+
+    @cached_property
+    def pi(self) -> Tensor:  # type: ignore[override]
+        return torch.from_numpy(self._pi)
+
+    @cached_property
+    def objective(self) -> Tensor:  # type: ignore[override]
+        return torch.from_numpy(self._value)
+
+    @cached_property
+    def estimate(self) -> Estimate:  # type: ignore[override]
+        return Estimate(self.objective, logged=self.logged)
+
+
+def _tensor(array: Array) -> Tensor:
     return torch.from_numpy(array.copy())

@@ -1,12 +1,12 @@
 """The estimators that a kernel can stand in for, and their state on the way in and out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.compiled import Array, specialised
 from pgtorch._runtime.lanes import WIDTH
 from pgtorch.agents.actor_critic import ActorCritic, Samples, critic_error
 from pgtorch.agents.compiled.abreast import run_abreast
@@ -38,16 +38,18 @@ class Source:
     def __init__(self, kernel: Any, space: int, work: float) -> None:
         self.kernel, self.space, self.work = kernel, space, work
         self.abreast = WIDTH if isinstance(kernel, ByTape) else 1  # members that are best kept on one thread
+        self._run_stretch: Callable[..., None] | None = None
 
     def load(self, learners: Sequence[Learner], first: int, end: int) -> None:
         pass
 
     def run(self, members: Members, rule: int, first: int, stop: int, end: int) -> None:
         """Take the members from `first` to `stop` up to update `end`."""
-        space = np.empty(self.space)
+        arguments = self.kernel, members, rule, first, stop, end, np.empty(self.space)
         if stop - first >= self.abreast > 1:
-            run_abreast(self.kernel, members, rule, first, stop, end - 1, space)
-        run_stretch(self.kernel, members, rule, first, stop, end, space)
+            run_abreast(self.kernel, members, rule, first, stop, end - 1, self.space)
+        self._run_stretch = self._run_stretch or specialised(run_stretch, *arguments)
+        self._run_stretch(*arguments)
 
     def store(self, learner: Learner, members: slice) -> dict[str, Any]:
         """Give a learner its state back. Returns more fields of its latest `Estimate`."""

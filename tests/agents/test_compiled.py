@@ -157,6 +157,8 @@ def test_a_scheduler_a_hook_and_changes_between_updates_are_honoured(grid):
             if record.update == 1:
                 optimizer.param_groups[0]["lr"] = 3.0
                 policy.logits.data *= 2
+            if record.update == 2:
+                policy.logits.data = policy.logits.data.T.contiguous().T + 1
             if record.update == 3:
                 policy.logits.register_hook(lambda gradient: gradient.clamp(max=0.01))
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
