@@ -12,12 +12,13 @@ from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.fused import (
     Problem,
     anchor,
+    clear,
     divide,
     factorise,
     find_action_values,
     find_visits,
-    new_space,
     problem_of,
+    space_size,
 )
 from pgtorch.objectives.protocol import Returns
 from pgtorch.solver import WELL_CONDITIONED
@@ -57,7 +58,7 @@ def exact_source(mdp: TabularMDP, returns: Returns) -> tuple[Any, int, float] | 
     problem = problem_of(task, gamma, returns.entropy, returns.long_run)
     if len(problem.roots) > 1:  # a class that is never reached has a gain, and so advantages, of its own
         return None
-    return ByFronts(problem, returns.scale), len(new_space(mdp, gamma)), 2 * mdp.derived(analyse).work
+    return ByFronts(problem, returns.scale), space_size(mdp, gamma), 2 * mdp.derived(analyse).work
 
 
 @lane_kernel
@@ -114,6 +115,7 @@ def by_fronts(
 ) -> float:
     problem = source.problem
     space, long_run = divide(problem, len(step.pi), whole), len(problem.roots) > 0
+    clear(space)
     if not factorise(problem, step.pi, space, problem.roots[0] if long_run else 0, 0.0):
         return np.nan
     metric = find_visits(problem, space, weights)

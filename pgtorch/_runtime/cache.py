@@ -22,6 +22,8 @@ import numba
 
 from pgtorch.disk import replacing
 
+_TOOLS = "compiled.py", "intrinsics.py", "lanes.py", "products.py", "threads.py"
+
 
 def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()
@@ -44,7 +46,7 @@ def _ingredients(module: ModuleType) -> bytes:
 @functools.cache
 def _toolchain() -> bytes:
     """A digest of the compilers, and of the options and intrinsics in this package."""
-    sources = [Path(__file__).with_name(name).read_bytes() for name in ("compiled.py", "intrinsics.py", "lanes.py")]
+    sources = [Path(__file__).with_name(name).read_bytes() for name in _TOOLS]
     return _digest(b"".join([*sources, repr([sys.version, numba.__version__, llvmlite.__version__]).encode()]))
 
 

@@ -1,16 +1,19 @@
 """What kernels need and Numba's language lacks, written in LLVM's."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import get_cython_function_address, intrinsic
+from numba.extending import intrinsic
 
 from pgtorch._runtime.compiled import Pointer
+from pgtorch._runtime.products import LARGE_PRODUCT
+
+_PRODUCTS = "pgtorch_tiled_dgemm", "pgtorch_dgemm"
 
 
 def _at(_: Any, base: Any, offset: Any) -> Any:
@@ -51,10 +54,6 @@ def _wide_product(_: Any, a: Any, b: Any) -> Any:
 wide_product: Callable[[Any, Any], tuple[np.uint64, np.uint64]] = intrinsic(_wide_product)
 
 
-# Found by name when a kernel is loaded, so that cached kernels hold no address.
-llvmlite.binding.add_symbol("pgtorch_dgemm", get_cython_function_address("scipy.linalg.cython_blas", "dgemm"))
-
-
 def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: Any) -> Any:
     """Have BLAS do C += A B, or Aᵀ B, by rows, and say whether it could: it takes float64 alone."""
 
@@ -75,7 +74,9 @@ def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: 
         left, right, result = arguments[2:5]
         call = [*modes, columns, rows, inner, reference(one), right, ldb, left, lda, reference(one), result, ldc]
         prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in call])
-        builder.call(cgutils.get_or_insert_function(builder.module, prototype, "pgtorch_dgemm"), call)
+        tiled, whole = (cgutils.get_or_insert_function(builder.module, prototype, name) for name in _PRODUCTS)
+        size = functools.reduce(builder.mul, cgutils.unpack_tuple(builder, arguments[1]))
+        builder.call(builder.select(builder.icmp_signed(">=", size, size.type(LARGE_PRODUCT)), tiled, whole), call)
         return cgutils.true_bit
 
     triple = types.UniTuple(types.int64, 3)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeAlias
 
 import torch
@@ -22,8 +22,11 @@ Task: TypeAlias = Callable[[int, int], Iterator[None] | None]
 _WORK_PER_THREAD = 100_000
 #: Work that would keep Ctrl-C waiting.
 LONG_WORK = 200_000_000
+#: An item of this much work runs off the main thread, where no signal can interrupt a call from its kernel.
+OFF_MAIN_WORK = 1_000_000
 
 _kernel_threads: ContextVar[int | None] = ContextVar("kernel_threads", default=None)
+_errors: ContextVar[list[Exception]] = ContextVar("errors")
 
 
 def thread_count() -> int:
@@ -53,27 +56,30 @@ class _SerialBlas:
         import scipy.linalg  # noqa: F401  (loads the library that is looked for)
         from threadpoolctl import ThreadpoolController
 
-        return ThreadpoolController().select(user_api="blas")
+        return ThreadpoolController().select(user_api="blas").lib_controllers
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._limit = self._libraries.limit(limits=1)
+                self._before = [library.get_num_threads() for library in self._libraries]
+                for library in self._libraries:
+                    library.set_num_threads(1)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._limit.restore_original_limits()
+                for library, threads in zip(self._libraries, self._before, strict=True):
+                    library.set_num_threads(threads)
 
 
 serial_blas = _SerialBlas()
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process: threads do not survive a fork."""
+def _pool(process: int, for_main: bool) -> ThreadPoolExecutor:
+    """Threads do not survive a fork. Those that work for the main one may wait for others, so they are kept apart."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pgtorch")
 
 
@@ -91,6 +97,18 @@ def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]
     return future
 
 
+def from_kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """For a function that a kernel calls. An error cannot pass through the kernel, so `spread` raises it after."""
+
+    def call(*arguments: Any) -> None:
+        try:
+            function(*arguments)
+        except Exception as error:
+            _errors.get().append(error)
+
+    return call
+
+
 def spread(task: Task, count: int, work: float) -> None:
     """Call task(first, stop) on ranges that cover range(count), each item of which costs `work`.
 
@@ -103,23 +121,31 @@ def spread(task: Task, count: int, work: float) -> None:
         return
     threads = min(count, thread_count(), int(count * work // _WORK_PER_THREAD))
     ranges = [(count * thread // threads, count * (thread + 1) // threads) for thread in range(threads)]
-    abandoned = threading.Event()
+    share = thread_count() if threads == 1 else 1  # for any work that a task spreads in its turn
+    abandoned, errors = threading.Event(), list[Exception]()
 
     def run(first: int, stop: int) -> None:
+        _kernel_threads.set(share)
+        _errors.set(errors)
         for _ in task(first, stop) or ():
             if abandoned.is_set():
                 return
 
     with serial_blas:
         try:
-            if count * work > LONG_WORK:  # a thread that is inside a kernel cannot take a signal
+            on_main = threading.current_thread() is threading.main_thread()
+            if on_main and count * work > LONG_WORK:  # a thread that is inside a kernel cannot take a signal
                 others = [_in_background(run, *span) for span in ranges]
                 while wait(others, 0.1).not_done:
                     pass
             else:
-                others = [_pool(os.getpid()).submit(run, *span) for span in ranges[1:]]
-                run(*ranges[0])
+                own = [] if on_main and work >= OFF_MAIN_WORK else [ranges.pop(0)]
+                others = [_pool(os.getpid(), on_main).submit(run, *span) for span in ranges]
+                for span in own:
+                    copy_context().run(run, *span)
             for other in others:
                 other.result()
         finally:
             abandoned.set()
+    if errors:
+        raise errors[0]

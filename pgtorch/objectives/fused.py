@@ -25,6 +25,8 @@ from pgtorch.solver.elimination import backward, differences, eliminate, forward
 from pgtorch.solver.graph import closed_classes, graph_of
 from pgtorch.solver.ordering import Tree, analyse
 
+_PAGE, _MANY_PAGES = 512, 10_000  # numbers in a page of memory
+
 
 class Problem(NamedTuple):
     """An MDP and a criterion, as the kernels read them. With γ = 1 and `roots`, it is the long run."""
@@ -70,10 +72,18 @@ def _long_run_roots(mdp: TabularMDP) -> Array:
     return np.asarray(backwards[np.r_[firsts[labels == end], firsts[(labels < len(label)) & (labels != end)]]])
 
 
-def new_space(mdp: TabularMDP, gamma: float) -> Array:
+def space_size(mdp: TabularMDP, gamma: float) -> int:
     analysis = mdp.derived(analyse)
     rows = analysis.tree.half + analysis.square_space if gamma > WELL_CONDITIONED else 0
-    return np.empty(2 * (mdp.n_states + 2) + 2 * analysis.tree.half + analysis.block_space + rows)
+    return 2 * (mdp.n_states + 2) + 2 * analysis.tree.half + analysis.block_space + rows
+
+
+def new_space(mdp: TabularMDP, gamma: float) -> Array:
+    """Zeros. The system clears each page when it is first touched, which threads can share if there are many."""
+    space = np.zeros(space_size(mdp, gamma))
+    if len(space) > _PAGE * _MANY_PAGES:
+        spread(lambda first, stop: space[first * _PAGE : stop * _PAGE : _PAGE].fill(0), len(space) // _PAGE, 500)
+    return space
 
 
 @inner_kernel
@@ -100,18 +110,23 @@ def log_share(row: Pointer, n_actions: int, a: int, scale: float) -> float:
     return math.log1p(-others * scale)
 
 
+@inner_kernel
+def clear(space: Space) -> None:
+    links = at(space.factor, 0)
+    for entry in range(len(space.factor) + len(space.scratch)):  # they lie side by side
+        links[entry] = 0
+
+
 @lean_kernel
 def factorise(problem: Problem, pi: Array, space: Space, root: int, less: float) -> bool:
     """Eliminate, with the class that is reached grounded at `root`, and leave r_π + τH − `less` in `values`.
 
-    Returns whether this path can take `pi`.
+    The factor must be `clear`. Returns whether this path can take `pi`.
     """
     (n_states, n_actions), gamma, entropy = pi.shape, problem.gamma, problem.entropy
     pair, slots, starts = at(problem.pair, 0), at(problem.tree.slots, 0), at(problem.starts, 0)
     probability, paid, links = at(problem.probability, 0), at(problem.reward, 0), at(space.factor, 0)
     leaks = at(slots, len(problem.tree.slots) - n_states - 1)
-    for entry in range(len(space.factor) + len(space.scratch)):  # they lie side by side
-        links[entry] = 0
     for s in range(n_states):
         row, total, least = at(pi, s * n_actions), 0.0, 1.0
         for a in range(n_actions):
@@ -177,6 +192,7 @@ def anchor(problem: Problem, pi: Array, space: Space) -> None:
     root = 0
     for s in range(len(pi)):
         root = s if space.visits[s] > space.visits[root] else root
+    clear(space)
     factorise(problem, pi, space, root, space.values[root])
 
 
@@ -232,6 +248,8 @@ def _evaluate(problem: Problem, pi: Array, weights: Array, value: Array, gradien
     space, root = divide(problem, pi.shape[1], whole), problem.roots[0] if len(problem.roots) else 0
     for member in range(len(pi)):
         value[member] = np.nan
+        if member:
+            clear(space)
         if factorise(problem, pi[member], space, root, 0.0):
             value[member] = find_visits(problem, space, weights[member % len(weights)])
         if len(gradient) and not math.isnan(value[member]):

@@ -6,7 +6,7 @@ Self-links are never read, so nothing is subtracted. A front keeps rows and colu
 pivots × size, with p_i on the diagonal of the rows. Vectors have one entry more than the nodes, for the ground.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,10 @@ from pgtorch._runtime.intrinsics import at, zero
 from pgtorch.solver.arithmetic import add, div, dot, mul, multiply_add, sub, total
 from pgtorch.solver.ordering import Tree
 
-_BLOCK = 16  # rows of differences that share one matrix product
+Span: TypeAlias = tuple[int, int]
+
+# Rows of differences share matrix products: a band for what lies after it, and a block for the rest.
+_BAND, _BLOCK = 128, 16
 
 
 @lean_kernel
@@ -116,18 +119,31 @@ def differences(tree: Tree, factor: Array, carried: Array, result: Array, scratc
             start = sub(zero(e), carried[nodes[i]])
             for j in range(i, m):
                 e[i * m + j] = start
-        for high in range(k, 0, -_BLOCK):
-            _difference_rows(q, e, max(high - _BLOCK, 0), high, m)
+        for top in range(k, 0, -_BAND):
+            bottom = max(top - _BAND, 0)
+            _add_later(q, e, (bottom, top), (top, m), (top, m), m)
+            for high in range(top, bottom, -_BLOCK):
+                low = max(high - _BLOCK, bottom)
+                _add_later(q, e, (low, high), (high, top), (high, m), m)
+                _add_later(q, e, (low, high), (top, m), (high, top), m)
+                _difference_rows(q, e, low, high, m)
         rows = at(result, front.panel)
         for entry in range(k * m):
             rows[entry] = e[entry]
 
 
+@lean_kernel
+def _add_later(q: Pointer, e: Pointer, rows: Span, terms: Span, columns: Span, m: int) -> None:
+    """E_ij += Σ_l q_il E_lj, for i among `rows`, l among `terms` and j among `columns`."""
+    shape = rows[1] - rows[0], columns[1] - columns[0], terms[1] - terms[0]
+    shares, later = at(q, rows[0] * m + terms[0]), at(e, terms[0] * m + columns[0])
+    multiply_add(at(e, rows[0] * m + columns[0]), shares, later, shape, (m, m), False)
+
+
 @inner_kernel
 def _difference_rows(q: Pointer, e: Pointer, low: int, high: int, m: int) -> None:
-    """Finish rows `low` to `high` of E and their mirror images, given all later ones."""
-    corner, later = low * m + high, m - high
-    multiply_add(at(e, corner), at(q, corner), at(e, high * m + high), (high - low, later, later), (m, m), False)
+    """Finish rows `low` to `high` of E and their mirror images. They have all terms from later rows and columns."""
+    later = m - high
     for i in range(high - 1, low - 1, -1):
         row, shares = at(e, i * m), at(q, i * m + i + 1)
         multiply_add(at(row, high), shares, at(e, (i + 1) * m + high), (1, later, high - i - 1), (m, m), False)

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import pgtorch as pg
 
-from support import gradient, python, random_logits, uniform
+from support import close, gradient, python, random_logits, uniform
 
 
 @pytest.mark.parametrize("n_states", [110, 125, 900])
@@ -23,6 +24,24 @@ def test_the_threads_of_blas_change_no_bit_and_are_given_back(quantity, n_states
             results.append(gradient(lambda pi: quantity(mdp, pi), random_logits(mdp)))
             assert threadpool_info() == before
     assert torch.equal(*results)
+
+
+def test_a_product_in_tiles_is_right_on_any_threads_and_loses_no_error(monkeypatch):
+    mdp, results = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 1600}), []
+    transitions, rewards, initial, _ = mdp.to_arrays()
+
+    def by_linalg(pi):
+        loop = torch.eye(1600) - torch.einsum("sa,sat->st", pi, transitions)
+        return torch.linalg.solve((loop + initial).T, initial) @ (pi * rewards).sum(-1)
+
+    for count in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        results.append(gradient(partial(pg.average_reward, mdp), random_logits(mdp)))
+    assert torch.equal(*results)
+    close(results[0], gradient(by_linalg, random_logits(mdp)), 1e-15)
+    monkeypatch.setattr("pgtorch._runtime.products._dgemm", None)
+    with pytest.raises(TypeError):
+        pg.average_reward(mdp, uniform(mdp))
 
 
 @pytest.mark.slow
