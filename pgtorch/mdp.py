@@ -67,6 +67,11 @@ def of_links(build: Callable[["TabularMDP"], Result]) -> Callable[["TabularMDP"]
     return build
 
 
+@of_links
+def _states(mdp: "TabularMDP") -> Array:
+    return mdp.pair // mdp.n_actions
+
+
 class TabularMDP:
     """A finite Markov decision process. Build one with `from_outcomes`, `from_arrays` or `make_mdp`.
 
@@ -110,7 +115,6 @@ class TabularMDP:
             probability, reward = probability.select(order), reward.select(order)
         self.pair, self.next_state, self.terminated = pair, next_state, terminated
         self._starts = np.searchsorted(pair, np.arange(self.mask.size + 1))
-        self.state = np.repeat(np.arange(self.n_states), np.diff(self._starts[::n_actions]))
         #: Where each outcome leads: its next state or, if it terminates, the node S.
         self.head = np.where(terminated, self.n_states, next_state) if terminated.any() else next_state
         self._of_links: dict[object, Any] = {}
@@ -307,6 +311,11 @@ class TabularMDP:
 
     # What follows serves pgtorch's own modules.
 
+    @property
+    def state(self) -> Array:
+        """Of each outcome."""
+        return self.derived(_states)
+
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         """The outcomes' probabilities and rewards and the start distribution, not normalised, with derivatives."""
         if self.live:
@@ -384,7 +393,8 @@ class TabularMDP:
         if self.live:
             self._check_numbers()
         probability, reward, initial = (numbers.arrays()[0] for numbers in self._numbers)
-        probability = probability / np.repeat(self._sums(probability), np.diff(self._starts))
+        totals = np.repeat(self._sums(probability), np.diff(self._starts))
+        probability = np.divide(probability, totals, out=totals)
         return Table(self._starts, self.next_state, self.terminated, probability, reward, initial / initial.sum())
 
     def _name(self, pair: Any) -> str:

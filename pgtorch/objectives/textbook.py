@@ -27,22 +27,28 @@ def _moves(mdp: TabularMDP) -> Any:
     """P [S·A, S + 1]."""
     table, shape = mdp.table, (mdp.mask.size, mdp.n_states + 1)
     index = np.int32 if len(mdp.pair) < 2**31 else np.int64
-    moves = scipy.sparse.csr_array((table.probability, mdp.head.astype(index), table.starts.astype(index)), shape=shape)
-    return moves.toarray() if method_for(mdp, 0.0) is Method.LAPACK else moves
+    return scipy.sparse.csr_array((table.probability, mdp.head.astype(index), table.starts.astype(index)), shape=shape)
+
+
+def _dense_moves(mdp: TabularMDP) -> Array:
+    """P [S, A, S]. Where every next state is listed in order, that is the table itself."""
+    n = mdp.n_states
+    is_full = (np.diff(mdp.table.starts) == n).all() and (mdp.head.reshape(-1, n) == np.arange(n)).all()
+    return np.reshape(mdp.table.probability if is_full else _moves(mdp)[:, :n].toarray(), (n, -1, n))
 
 
 class Solution:
     """`values` and `q` for one policy and, given `weights`, its `visits`."""
 
     def __init__(self, mdp: TabularMDP, pi: Array, gamma: float, entropy: float, weights: Array | None = None) -> None:
-        moves, rewards, n = mdp.derived(_moves), mdp.mean_rewards, mdp.n_states
-        pi = pi / np.einsum("sa->s", pi)[:, None]
-        paid = np.einsum("sa,sa->s", pi, rewards) + (
-            entropy * entropies(torch.from_numpy(pi)).numpy() if entropy else 0
-        )
-        vectors = [np.append(vector, 0.0) for vector in (paid, weights) if vector is not None]
-        following = (_by_dense_rows if isinstance(moves, np.ndarray) else _by_sparse_rows)(mdp, pi, gamma, vectors)
-        self.values, self.visits = vectors[0][:n], vectors[-1][:n]
+        rewards, pi = mdp.mean_rewards, pi / np.einsum("sa->s", pi)[:, None]
+        paid = np.einsum("sa,sa->s", pi, rewards)
+        if entropy:
+            paid += entropy * entropies(torch.from_numpy(pi)).numpy()
+        vectors = [paid] if weights is None else [paid, weights]
+        solve = _by_dense_rows if method_for(mdp, 0.0) is Method.LAPACK else _by_sparse_rows
+        following = solve(mdp, pi, gamma, vectors)
+        self.values, self.visits = vectors[0][: len(pi)], vectors[-1][: len(pi)]
         self.q = rewards + gamma * following.reshape(pi.shape)
 
 
@@ -55,7 +61,7 @@ def _by_sparse_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Arra
 
     def task(first: int, stop: int) -> None:
         for k in range(first, stop):
-            vectors[k] = solve_certified(chain, vectors[k], k == 1, 1 / (1 - gamma))
+            vectors[k] = solve_certified(chain, np.append(vectors[k], 0.0), k == 1, 1 / (1 - gamma))
 
     spread(task, len(vectors), 50 * len(flows))
     return moves @ vectors[0]
@@ -67,9 +73,9 @@ def _by_dense_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Array
     A dense chain mostly mixes within a few steps, and then iterating takes a fraction of the time of LAPACK's factor.
     """
     n = len(pi)
-    moves, shares = mdp.derived(_moves).reshape(n, -1, n + 1), gamma * pi[:, None]
-    matrix, following = np.zeros((n + 1, 1, n + 1)), np.empty(pi.shape)
-    chain = Moves(np.arange(n + 2) * (n + 1), np.zeros(0, np.uint32), matrix.ravel())
+    moves, shares = mdp.derived(_dense_moves), gamma * pi[:, None]
+    matrix, following = np.empty((n, 1, n)), np.empty(pi.shape)
+    chain = Moves(np.arange(n + 1) * n, np.zeros(0, np.uint32), matrix.ravel())
     solutions: list[Any] = [None] * len(vectors)
 
     def assemble(first: int, stop: int) -> None:
@@ -86,7 +92,7 @@ def _by_dense_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Array
         spread(assemble, n, moves[0].size / 2)
         spread(iterate, len(vectors), 4 * matrix.size)
         if any(solution is None for solution in solutions):
-            factors = scipy.linalg.lu_factor((np.eye(n + 1) - matrix[:, 0]).T, overwrite_a=True, check_finite=False)
+            factors = scipy.linalg.lu_factor((np.eye(n) - matrix[:, 0]).T, overwrite_a=True, check_finite=False)
         for k, solution in enumerate(solutions):
             vectors[k] = scipy.linalg.lu_solve(factors, vectors[k], 1 - k) if solution is None else solution
         spread(look_ahead, n, moves[0].size / 2)
