@@ -13,7 +13,7 @@ from pgtorch.errors import InputError
 from pgtorch.estimators.trace import Trace
 from pgtorch.mdp import TabularMDP
 from pgtorch.sampling.streams import BITS, STATE, TIME, Rules, Steps, play_streams
-from pgtorch.sampling.walks import alias_tables
+from pgtorch.sampling.tables import alias_tables
 
 
 def new_streams(seed: int, count: int) -> Array:

@@ -8,7 +8,8 @@ from pgtorch._runtime.compiled import Array, Pointer, inner_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch.agents.compiled.rules import Step
 from pgtorch.agents.sampled import MEMORY
-from pgtorch.sampling.walks import AliasTables, Credit, Walk, level, tally_episodes
+from pgtorch.sampling.tables import AliasTables, level
+from pgtorch.sampling.walks import Credit, Walk, tally_episodes
 
 
 class BySampling(NamedTuple):
@@ -47,11 +48,11 @@ def _refresh(source: BySampling, member: int, pi: Array, tables: AliasTables, we
     (n_states, n), now, then = pi.shape, at(pi, 0), at(source.levelled, member * pi.size)
     first, pair, probability = at(source.first, 0), at(source.pair, 0), at(source.probability, 0)
     for s in range(n_states):
-        a = s * n
-        while a < s * n + n and now[a] == then[a]:
-            a += 1
-        if a < s * n + n:
-            if np.isnan(now[a]):
+        change = 0.0
+        for a in range(s * n, s * n + n):
+            change += abs(now[a] - then[a])
+        if change != 0:
+            if np.isnan(change):
                 return False
             for o in range(first[s], first[s + 1]):
                 then[pair[o]] = share = now[pair[o]]
@@ -66,8 +67,10 @@ def by_sampling(
 ) -> float:
     (n_states, n), outcomes, running = step.pi.shape, len(source.pair), source.running[member]
     paid, sums = space[:outcomes], space[outcomes:]
+    for entry in range(2 * step.pi.size):
+        at(sums, entry)[0] = 0
     for entry in range(step.pi.size):
-        at(sums, 2 * entry)[0] = at(sums, 2 * entry)[1] = at(step.gradient, entry)[0] = 0
+        at(step.gradient, entry)[0] = 0
     tables = AliasTables(source.first, source.keep[member], source.entries[member])
     if not _refresh(source, member, step.pi, tables, paid):
         return np.nan
@@ -84,16 +87,21 @@ def by_sampling(
     )
     counts, share = source.counts[member], source.share
     counts[0], counts[1], counts[2] = steps, cut, counts[2] + steps
+    for entry in range(2 * n_states):
+        at(running, entry)[0] *= MEMORY
     for s in range(n_states):
-        own, pi, gradient, returns, visits = at(sums, 2 * s * n), at(step.pi, s * n), at(step.gradient, s * n), 0.0, 0.0
+        own, pi, gradient, past = at(sums, 2 * s * n), at(step.pi, s * n), at(step.gradient, s * n), at(running, 2 * s)
+        returns = visits = 0.0
         for a in range(n):
             returns += own[2 * a]
             visits += own[2 * a + 1]
-        baseline = running[s, 0] / max(running[s, 1], 1e-200) if source.baseline and visits else 0.0
-        for a in range(n if visits else 0):
-            gradient[a] = share * (own[2 * a] - baseline * own[2 * a + 1] - pi[a] * (returns - baseline * visits))
-        running[s, 0], running[s, 1] = MEMORY * running[s, 0] + share * returns, MEMORY * running[s, 1] + share * visits
-        step.occupancy[s] = share * visits
+        at(step.occupancy, s)[0] = share * visits
+        if visits:
+            baseline = past[0] / max(past[1], 1e-200) if source.baseline else 0.0
+            for a in range(n):
+                gradient[a] = share * (own[2 * a] - baseline * own[2 * a + 1] - pi[a] * (returns - baseline * visits))
+            past[0] += share * returns
+            past[1] += share * visits
         if detailed:
             _sampled_advantages(own, pi, at(step.advantages, s * n), n)
     running[n_states, 0] = MEMORY * running[n_states, 0] + source.rate * share * total

@@ -27,6 +27,8 @@ def _compiler(**options: object) -> Callable[[Function], Function]:
 kernel = _compiler()
 #: Compiled code that allocates nothing, so it counts no references. It may fuse a product with a sum.
 lean_kernel = _compiler(_nrt=False, fastmath={"contract"})
+#: The same, but written into each kernel that calls it, so that no tuple of arrays is copied.
+inline_kernel = _compiler(_nrt=False, forceinline=True, fastmath={"contract"})
 #: A step of a lean kernel, which only other kernels call.
 inner_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract"})
 #: A step that takes plain numbers or `lanes`. It fuses nothing by itself, so that both round alike.

@@ -7,7 +7,8 @@ import numpy as np
 from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch.mdp import Table
-from pgtorch.sampling.walks import AliasTables, draw_bits, pick
+from pgtorch.sampling.tables import AliasTables, pick
+from pgtorch.sampling.walks import draw_bits
 
 #: A stream is a row of its random bits, its state (−1 between episodes) and the steps of its episode so far.
 BITS, STATE, TIME = range(3)

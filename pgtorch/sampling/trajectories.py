@@ -15,7 +15,8 @@ from pgtorch._runtime.threads import LONG_WORK, spread
 from pgtorch.checks import as_policy, plain_policies
 from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import TabularMDP
-from pgtorch.sampling.walks import LANES, Walk, alias_tables, record_episodes
+from pgtorch.sampling.tables import alias_tables
+from pgtorch.sampling.walks import LANES, Walk, record_episodes
 from pgtorch.values import stationary_distribution
 from pgtorch.weights import Weights, fixed_weights, is_stationary
 
