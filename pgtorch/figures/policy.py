@@ -101,7 +101,9 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
             axes.set_xlim(-0.5, len(numbers) - 0.5)
             _name_ticks(_label(axes, mdp.captions[0], "").xaxis, mdp.state_names)
         else:
-            panels.colour_bar(_draw_numbers(axes, grid, numbers, shares=index == 2))
+            image = _draw_numbers(axes, grid, numbers, shares=index == 2)
+            if max(grid.cells().shape) > _NUMBERS_UP_TO:  # otherwise each cell shows its number
+                panels.colour_bar(image)
     return panels.figure
 
 
