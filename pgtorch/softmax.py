@@ -22,7 +22,7 @@ _THREADS_FROM = 50_000  # entries
 #: Stands for a mask that allows every action.
 ALL = np.ones((0, 0), np.uint8)
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves a whole number in the lowest bits
-_TAYLOR = tuple(1 / math.factorial(n) for n in range(13, -1, -1))
+_TAYLOR = tuple((1 / math.factorial(n), 1 / math.factorial(n + 1)) for n in range(12, 0, -2))
 
 
 @lane_kernel
@@ -31,9 +31,11 @@ def exp(x: float) -> float:
     x = larger(-800.0, x)
     k = fused(x, 1.4426950408889634, _ROUNDER) - _ROUNDER
     r = fused(k, -1.9082149292705877e-10, fused(k, -0.6931471803691238, x))  # log 2, in two parts
-    series = 0.0
-    for coefficient in _TAYLOR:
-        series = fused(series, r, coefficient)
+    square = r * r
+    even, odd = _TAYLOR[0]  # two short chains, which the processor overlaps
+    for next_even, next_odd in _TAYLOR[1:]:
+        even, odd = fused(even, square, next_even), fused(odd, square, next_odd)
+    series = 1 + fused(fused(odd, r, even), square, r)
     return series * as_exponent(k + (_ROUNDER + 1023 + 500)) * 2.0**-500  # in two steps, to reach the denormals
 
 
