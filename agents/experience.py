@@ -13,7 +13,7 @@ from pgtorch.errors import InputError
 from pgtorch.estimators.trace import Trace
 from pgtorch.mdp import TabularMDP
 from pgtorch.sampling.streams import BITS, STATE, TIME, Rules, Steps, play_streams
-from pgtorch.sampling.tables import alias_tables
+from pgtorch.sampling.tables import tables_of
 
 
 def new_streams(seed: int, count: int) -> Array:
@@ -24,7 +24,7 @@ def new_streams(seed: int, count: int) -> Array:
 
 def rules_of(task: TabularMDP, start: Array, horizon: int) -> Rules:
     table, whole = task.table, np.array([0, task.n_states])
-    return Rules(table, alias_tables(whole, start), alias_tables(whole, table.initial), task.restarts, horizon)
+    return Rules(table, tables_of(whole, start), tables_of(whole, table.initial), task.restarts, horizon)
 
 
 def from_model(rules: Rules, acting: Array, streams: Array, rollout: int | None) -> Steps:

@@ -8,20 +8,20 @@ from pgtorch._runtime.compiled import Array, Pointer, inner_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch.agents.compiled.rules import Step
 from pgtorch.agents.sampled import MEMORY
-from pgtorch.sampling.tables import AliasTables, level
+from pgtorch.sampling.tables import Tables, fill_all
 from pgtorch.sampling.walks import Credit, Walk, tally_episodes
 
 
 class BySampling(NamedTuple):
-    """Arrays with a first axis B have a row for each member."""
+    """Arrays with a first axis B have a row for each member. `outcomes`, `trail` and `cursor` are one thread's own."""
 
-    first: Array  # of each state's outcomes
+    outcomes: Tables
     following: Array
     pair: Array
     probability: Array
     reward: Array
-    start: AliasTables
-    restart: AliasTables
+    start: Tables
+    restart: Tables
     restarts: bool
     fades: Array
     gamma: float
@@ -31,34 +31,12 @@ class BySampling(NamedTuple):
     episodes: int
     baseline: bool
     has_bonus: bool
-    keep: Array  # [B, O], and
-    entries: Array  # [B, O, 2]: the alias tables of the outcomes
-    levelled: Array  # [B, S, A]: the policy that they were made for
-    trails: Array  # [B, horizon, LANES]
-    cursors: Array  # [B, 3, LANES]
+    trail: Array
+    cursor: Array
     counts: Array  # [B, 3]: the latest update's steps and cut episodes, and all steps of the stretch
     running: Array  # [B, S + 1, 2]
     seeds: Array  # [B, updates], from
     first_update: int
-
-
-@inner_kernel
-def _refresh(source: BySampling, member: int, pi: Array, tables: AliasTables, weights: Array) -> bool:
-    """Bring the alias tables up to date in the states where `pi` has changed, unless it is not finite."""
-    (n_states, n), now, then = pi.shape, at(pi, 0), at(source.levelled, member * pi.size)
-    first, pair, probability = at(source.first, 0), at(source.pair, 0), at(source.probability, 0)
-    for s in range(n_states):
-        change = 0.0
-        for a in range(s * n, s * n + n):
-            change += abs(now[a] - then[a])
-        if change != 0:
-            if np.isnan(change):
-                return False
-            for o in range(first[s], first[s + 1]):
-                then[pair[o]] = share = now[pair[o]]
-                at(weights, o)[0] = share * probability[o]
-            level(tables, at(weights, 0), first[s], first[s + 1])
-    return True
 
 
 @inner_kernel
@@ -71,20 +49,21 @@ def by_sampling(
         at(sums, entry)[0] = 0
     for entry in range(step.pi.size):
         at(step.gradient, entry)[0] = 0
-    tables = AliasTables(source.first, source.keep[member], source.entries[member])
-    if not _refresh(source, member, step.pi, tables, paid):
-        return np.nan
+    for s in range(n_states):
+        if np.isnan(at(step.pi, s * n)[0]):
+            return np.nan
+    for o in range(outcomes):
+        at(paid, o)[0] = at(step.pi, at(source.pair, o)[0])[0] * at(source.probability, o)[0]
+    fill_all(source.outcomes, paid)
     for s in range(n_states if source.has_bonus else 0):
-        for o in range(source.first[s], source.first[s + 1]):
+        for o in range(source.outcomes.first[s], source.outcomes.first[s + 1]):
             at(paid, o)[0] = at(source.reward, o)[0] + bonus[s]
     paid = paid if source.has_bonus else source.reward
     seed = source.seeds[member, step.update - source.first_update]
-    walk = Walk(tables, source.following, source.start, source.restart, source.restarts, seed)
+    walk = Walk(source.outcomes, source.following, source.start, source.restart, source.restarts, seed)
     center = running[n_states, 0] / max(running[n_states, 1], 1e-200)
     credit = Credit(source.pair, paid, source.fades, source.gamma, source.decay, center, space[:0])
-    total, steps, cut = tally_episodes(
-        walk, credit, 0, source.episodes, source.trails[member], source.cursors[member], sums
-    )
+    total, steps, cut = tally_episodes(walk, credit, 0, source.episodes, source.trail, source.cursor, sums)
     counts, share = source.counts[member], source.share
     counts[0], counts[1], counts[2] = steps, cut, counts[2] + steps
     for entry in range(2 * n_states):

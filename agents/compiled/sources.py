@@ -22,8 +22,8 @@ from pgtorch.estimators.protocol import exact
 from pgtorch.estimators.trace import Trace
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import returns_of
-from pgtorch.sampling.trajectories import STEP_WORK, draw_seeds, prepare_walks
-from pgtorch.sampling.walks import LANES
+from pgtorch.sampling.tables import empty_tables
+from pgtorch.sampling.trajectories import STEP_WORK, draw_seeds, lane_space, prepare_walks
 from pgtorch.softmax import softmax_rows
 from pgtorch.solver.graph import reaches_several_classes
 
@@ -43,9 +43,13 @@ class Source:
     def load(self, learners: Sequence[Learner], first: int, end: int) -> None:
         pass
 
+    def for_thread(self) -> Any:
+        """`kernel`, with any scratch of its own made anew."""
+        return self.kernel
+
     def run(self, members: Members, rule: int, first: int, stop: int, end: int) -> None:
         """Take the members from `first` to `stop` up to update `end`."""
-        arguments = self.kernel, members, rule, first, stop, end, np.empty(self.space)
+        arguments = self.for_thread(), members, rule, first, stop, end, np.empty(self.space)
         if stop - first >= self.abreast > 1:
             run_abreast(self.kernel, members, rule, first, stop, end - 1, self.space)
         self._run_stretch = self._run_stretch or specialised(run_stretch, *arguments)
@@ -61,24 +65,39 @@ class _Sampling(Source):
 
     def __init__(self, mdp: TabularMDP, estimator: Reinforce, trace: Trace, weights: Array, count: int) -> None:
         self.trace, self.each, task = trace, len(weights) // count, trace.returns.task(mdp)
-        (walk,) = prepare_walks(task, mdp.mask[None].astype(float), weights[:1], torch.Generator())
-        size, outcomes, returns = len(weights), len(mdp.pair), trace.returns
-        world = walk.outcomes.first, walk.following, mdp.pair, mdp.table.probability, mdp.table.reward
+        self.steps, size, returns = estimator.episodes * trace.horizon, len(weights), trace.returns
+        (walk,) = prepare_walks(task, mdp.mask[None].astype(float), weights[:1], self.steps, torch.Generator())
+        trail, cursor = lane_space(trace.horizon)
         kernel = BySampling(
-            *(*world, walk.start, walk.restart, walk.restarts),
-            *(trace.fades(), returns.gamma, trace.decay, trace.weight / estimator.episodes),
-            *(returns.long_run / returns.scale, estimator.episodes, estimator.baseline, returns.entropy != 0),
-            keep=np.empty((size, outcomes), np.uint64),
-            entries=np.empty((size, outcomes, 2), np.uint32),
-            levelled=np.zeros((size, *mdp.mask.shape)),
-            trails=np.empty((size, trace.horizon, LANES), np.uint32),
-            cursors=np.empty((size, 4, LANES), np.int64),
+            outcomes=walk.outcomes,
+            following=walk.following,
+            pair=mdp.pair,
+            probability=mdp.table.probability,
+            reward=mdp.table.reward,
+            start=walk.start,
+            restart=walk.restart,
+            restarts=walk.restarts,
+            fades=trace.fades(),
+            gamma=returns.gamma,
+            decay=trace.decay,
+            share=trace.weight / estimator.episodes,
+            rate=returns.long_run / returns.scale,
+            episodes=estimator.episodes,
+            baseline=estimator.baseline,
+            has_bonus=returns.entropy != 0,
+            trail=trail,
+            cursor=cursor,
             counts=np.zeros((size, 8), np.int64),
             running=np.zeros((size, mdp.n_states + 1, 2)),
             seeds=np.empty((size, 0), np.int64),
             first_update=0,
         )
-        super().__init__(kernel, outcomes + 2 * mdp.mask.size, _work(mdp, estimator, trace))
+        super().__init__(kernel, len(mdp.pair) + 2 * mdp.mask.size, _work(mdp, estimator, trace))
+
+    def for_thread(self) -> BySampling:
+        kernel: BySampling = self.kernel
+        trail, cursor = lane_space(self.trace.horizon)
+        return kernel._replace(outcomes=empty_tables(kernel.outcomes.first, self.steps), trail=trail, cursor=cursor)
 
     def load(self, learners: Sequence[Learner], first: int, end: int) -> None:
         seeds = np.concatenate([draw_seeds(learner.generator, self.each, end - first) for learner in learners])

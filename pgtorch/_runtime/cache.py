@@ -38,7 +38,7 @@ def _ingredients(module: ModuleType) -> bytes:
             parts.append(f"{name} = {value!r}".encode())
         elif isinstance(value, type) and issubclass(value, tuple):
             parts.append(f"{name} = {getattr(value, '_fields', ())}".encode())
-        elif isinstance(value, numba.core.dispatcher.Dispatcher) and value.py_func.__module__ != module.__name__:
+        elif callable(value) and hasattr(value, "py_func") and value.py_func.__module__ != module.__name__:
             parts.append(_ingredients(sys.modules[value.py_func.__module__]))
     return _digest(b"\n".join(parts))
 

@@ -50,5 +50,7 @@ def by_type(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
         chosen = kernels[types[0].instance_class]
         return lambda *arguments: chosen(*arguments)
 
+    method.__module__ = next(iter(kernels.values())).__module__  # for the cache, which follows it there
+    vars(method)["py_func"] = method
     overload(method, strict=False, jit_options={"_nrt": False, "forceinline": True})(choose)
     return method

@@ -125,6 +125,6 @@ def actor_critic(
         else:
             terms[:, 0], carried = critics.action_values[member].ravel()[task.pair], np.zeros(len(values))
         credits.append(TdCredit(task.pair, terms, fades, carried, trace.final_values(mdp.n_states)))
-    walks = prepare_walks(task, acting, start, generator)
-    tally = sum_up(walks, credits, check_count("episodes", episodes), policies.shape[1:], trace.weight)
+    walks = prepare_walks(task, acting, start, check_count("episodes", episodes) * trace.horizon, generator)
+    tally = sum_up(walks, credits, episodes, policies.shape[1:], trace.weight)
     return trace.surrogate(pi, tally, ratios=ratios)

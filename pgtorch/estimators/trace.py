@@ -118,8 +118,10 @@ class Trace(NamedTuple):
         for bonus, own in zip(self.bonuses(policies), centers, strict=True):
             paid = task.table.reward + bonus[task.state] if returns.entropy else task.table.reward
             credits.append(Credit(task.pair, paid, fades, returns.gamma, self.decay, own, final))
-        walks = prepare_walks(task, policies.numpy(), start, generator)
-        return sum_up(walks, credits, check_count("episodes", episodes), policies.shape[1:], self.weight)
+        walks = prepare_walks(
+            task, policies.numpy(), start, check_count("episodes", episodes) * self.horizon, generator
+        )
+        return sum_up(walks, credits, episodes, policies.shape[1:], self.weight)
 
     def warn_of_cuts(self, cut: Array) -> None:
         """Say so if the cap on the default horizon left a part of the return out that is not negligible."""

@@ -7,7 +7,7 @@ import numpy as np
 from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch.mdp import Table
-from pgtorch.sampling.tables import AliasTables, pick
+from pgtorch.sampling.tables import Tables, pick
 from pgtorch.sampling.walks import draw_bits
 
 #: A stream is a row of its random bits, its state (−1 between episodes) and the steps of its episode so far.
@@ -27,8 +27,8 @@ class Steps(NamedTuple):
 
 class Rules(NamedTuple):
     table: Table
-    start: AliasTables
-    restart: AliasTables
+    start: Tables
+    restart: Tables
     restarts: bool
     horizon: int
 

@@ -15,7 +15,7 @@ from pgtorch._runtime.threads import LONG_WORK, spread
 from pgtorch.checks import as_policy, plain_policies
 from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import TabularMDP
-from pgtorch.sampling.tables import alias_tables
+from pgtorch.sampling.tables import tables_of
 from pgtorch.sampling.walks import LANES, Walk, record_episodes
 from pgtorch.values import stationary_distribution
 from pgtorch.weights import Weights, fixed_weights, is_stationary
@@ -60,15 +60,15 @@ def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
     return mdp.table.starts[:: mdp.n_actions].copy(), np.where(mdp.terminated, -1, mdp.next_state)
 
 
-def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, generator: Generators) -> list[Walk]:
-    """A walk for each policy in `pi` [B, S, A], from the distributions `start` [1 or B, S]."""
+def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int, generator: Generators) -> list[Walk]:
+    """A walk for each policy in `pi` [B, S, A], from `start` [1 or B, S], that will take up to `steps` in all."""
     table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
-    starts = [alias_tables(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
+    starts = [tables_of(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
     walks = []
     for member, seed in enumerate(draw_seeds(generator, len(pi))[:, 0].tolist()):
-        outcomes = alias_tables(first, pi[member].ravel()[mdp.pair] * table.probability)
+        outcomes = tables_of(first, pi[member].ravel()[mdp.pair] * table.probability, steps)
         own = starts[member % len(starts)]
-        restart = alias_tables(states, table.initial) if mdp.restarts else own
+        restart = tables_of(states, table.initial) if mdp.restarts else own
         walks.append(Walk(outcomes, following, own, restart, mdp.restarts, seed))
     return walks
 
@@ -103,7 +103,7 @@ def sample(
         raise InputError(f"{steps:,} steps are too many to hold: sample at most {most:,} at a time.")
     if is_stationary(start):
         start = stationary_distribution(mdp, pi.detach())
-    walks = prepare_walks(mdp, batch, fixed_weights(mdp, start, pi.shape[:-2]), generator)
+    walks = prepare_walks(mdp, batch, fixed_weights(mdp, start, pi.shape[:-2]), episodes * horizon, generator)
     outcomes, last = (np.full((len(batch), episodes, horizon), -1), np.empty((len(batch), episodes, 1), np.int64))
 
     def task(first: int, stop: int) -> None:

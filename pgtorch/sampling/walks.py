@@ -6,7 +6,7 @@ import numpy as np
 
 from pgtorch._runtime.compiled import Array, Pointer, by_type, inline_kernel, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at, wide_product
-from pgtorch.sampling.tables import AliasTables, pick
+from pgtorch.sampling.tables import Tables, pick
 
 #: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
 LANES = 8
@@ -16,10 +16,10 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 class Walk(NamedTuple):
     """A policy and a world, ready to be sampled."""
 
-    outcomes: AliasTables  # one for each state, by π(a|s) p(outcome | s, a)
+    outcomes: Tables  # one for each state, by π(a|s) p(outcome | s, a)
     following: Array  # each outcome's next state, or −1 if it terminates
-    start: AliasTables  # one, over the states
-    restart: AliasTables  # the same, for the start distribution
+    start: Tables  # one, over the states
+    restart: Tables  # the same, for the start distribution
     restarts: bool
     seed: int
 

@@ -56,7 +56,7 @@ METRICS = [
 
 def train(kind, mdp, logits, metric, make_update, sampled=False, every=1, count=9):
     policy = kind.from_logits(logits, mdp.allowed)
-    parts = {"update": make_update(policy), "estimator": pg.Reinforce(5, 12) if sampled else pg.exact}
+    parts = {"update": make_update(policy), "estimator": pg.Reinforce(int(sampled), 12) if sampled else pg.exact}
     generator = torch.Generator().manual_seed(1)
     return (
         policy.logits,
@@ -70,7 +70,7 @@ def train(kind, mdp, logits, metric, make_update, sampled=False, every=1, count=
     st.integers(0, 10**6),
     st.sampled_from(METRICS),
     st.integers(0, 5),
-    st.booleans(),
+    st.sampled_from([0, 0, 1, 5]),  # episodes, for each kind of table
     st.booleans(),
     st.sampled_from([(), (2,)]),
 )

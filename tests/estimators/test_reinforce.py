@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pgtorch as pg
 from pgtorch.estimators.trace import default_horizon
-from pgtorch.sampling.walks import alias_tables, pick
+from pgtorch.sampling.tables import pick, tables_of
 
 from support import close, from_rows, gradient, random_logits, random_mdp, two_steps, uniform
 
@@ -46,18 +46,24 @@ def test_trajectories_fit_together(lake):
 
 @given(st.lists(st.sampled_from([0, 0, 1e-300, 0.1, 0.5, 1, 7]), min_size=1, max_size=12).filter(any))
 def test_urns_give_each_entry_its_chance(weights):
-    urns, chances = alias_tables(np.array([0, len(weights)]), np.array(weights, float)), np.zeros(len(weights))
+    urns, chances = tables_of(np.array([0, len(weights)]), np.array(weights, float)), np.zeros(len(weights))
     np.add.at(chances, urns.entries, np.stack([urns.keep / 2.0**64, 1 - urns.keep / 2.0**64], -1) / len(weights))
     close(chances, np.divide(weights, sum(weights)))
     assert not chances[np.equal(weights, 0)].any()
 
 
-def test_extreme_draws_pick_no_impossible_entry():
-    urns, draw = (
-        alias_tables(np.array([0, 4]), np.array([0, 0.5, 0.5, 0])),
-        numba.njit(lambda urns, bits: pick(urns, 0, bits)),
-    )
-    assert {draw(urns, np.uint64(bits)) for bits in (0, 2**62, 2**63, 3 * 2**62, 2**64 - 1)} == {1, 2}
+draw = numba.njit(lambda tables, bits: [pick(tables, 0, own) for own in bits])
+
+
+@pytest.mark.parametrize("draws", [1, 1000])
+@given(st.lists(st.sampled_from([0, 0, 0.1, 0.5, 1, 7]), min_size=1, max_size=12).filter(any))
+def test_either_kind_of_table_shares_the_draws_by_weight(draws, weights):
+    """Evenly spaced bits, and the last, which must not give an entry of weight 0 either."""
+    tables = tables_of(np.array([0, len(weights)]), np.array(weights, float), draws)
+    bits = np.append(np.arange(2**13, dtype=np.uint64) << np.uint64(51), np.uint64(2**64 - 1))
+    counts = np.bincount(draw(tables, bits), minlength=len(weights))
+    close(counts / len(bits), np.divide(weights, sum(weights)), 2e-3)
+    assert not counts[np.equal(weights, 0)].any() and hasattr(tables, "tails") == (draws == 1)
 
 
 def test_the_gradient_of_two_steps_and_what_dropping_the_discount_does():
