@@ -16,6 +16,7 @@ from pgtorch.errors import InputError, check_number
 MAX_CELLS = 4_500_000
 CELLS = ".FS#XTGH"
 _MEANING = re.compile(r"([.FS#XTGH])([+-](?:\d+\.?\d*|\.\d+)(?:E[+-]?\d+)?)?")
+_SPELT = {"space": " ", "empty": ""}
 _MOVING_AI = {"@": "#", "O": "#", "T": "#", "W": "#", "G": ".", "S": "."}
 
 
@@ -30,7 +31,7 @@ class Layout:
 
 
 def read_legend(legend: Any) -> dict[str, str]:
-    """From {"1": "#"}, or from the text 1:#,5:G+5. The token `space` is a space."""
+    """From {"1": "#"}, or from the text 1:#,5:G+5. The token `space` is a space, and `empty` an empty cell."""
     if isinstance(legend, str):
         entries = [entry.rpartition(":") for entry in legend.split(",")]
         if not all(colon for _, colon, _ in entries):
@@ -41,8 +42,7 @@ def read_legend(legend: Any) -> dict[str, str]:
     if not isinstance(legend, Mapping | None):
         raise InputError(f"legend must be text such as 1:#,0:. or a dict, not {legend!r}.")
     meanings = {
-        " " if token == "space" else str(token): str(meaning).strip().upper()
-        for token, meaning in (legend or {}).items()
+        _SPELT.get(token, str(token)): str(meaning).strip().upper() for token, meaning in (legend or {}).items()
     }
     for token, meaning in meanings.items():
         if (token, meaning) != (" ", "") and (
@@ -106,15 +106,16 @@ class _Reading:
         self.meanings |= {token.swapcase(): meaning for token, meaning in meanings.items()} | meanings
         self.delimiter = _delimiter(list(lines.values()), source)
         # In a spreadsheet's output a line of delimiters alone is a row of free cells, not a blank line.
-        filled = [
-            number for number, line in lines.items() if line.strip() or (self.delimiter and self.delimiter in line)
-        ]
+        filled = [n for n, line in lines.items() if line.strip() or (self.delimiter and self.delimiter in line)]
         if not filled:
             raise InputError(f"{source} holds no map.")
-        self.top, self.lines = filled[0], [lines[number] for number in range(filled[0], filled[-1] + 1)]
-        if len(filled) < len(self.lines) and not meanings.get(" "):
-            gap = next(number for number, kept in enumerate(filled, self.top) if number != kept)
-            raise InputError(f"{source}, line {gap}: a blank line splits the map in two.")
+        #: The number of each row's line.
+        self.numbers = list(range(filled[0], filled[-1] + 1))
+        if len(filled) < len(self.numbers) and not meanings.get(" "):
+            gap = next(number for number, kept in zip(self.numbers, filled, strict=False) if number != kept)
+            self.doubts.append(f"{source}, line {gap}: a blank line was skipped, so the rows around it touch.")
+            self.numbers = filled
+        self.lines = [lines[number] for number in self.numbers]
 
     def layout(self) -> Layout:
         rows, count = [], 0
@@ -122,17 +123,19 @@ class _Reading:
             rows.append(row)
             if (count := count + len(row)) > MAX_CELLS:
                 raise InputError(f"{self.source} has more than {MAX_CELLS:,} cells, which is the limit.")
+        if self.delimiter:
+            rows = self._without_margins(self._without_remarks(rows))
         tokens = set().union(*rows)
         self._check(rows, tokens)
         letters = {token: self.meanings[token][0].replace("F", ".") for token in tokens}
         pays = {token: float(self.meanings[token][1:] or "nan") for token in tokens}
         paid = None if np.isnan([*pays.values()]).all() else np.array([[pays[token] for token in row] for row in rows])
         is_free = tokens & {"F", "f"} and not self.given.keys() & {"F", "f"}
-        hint = " F is a free cell, as on FrozenLake: if it means finish, pass legend=F:G." * bool(is_free)
+        hint = " F is a free cell, as on FrozenLake: if it means finish, pass legend=F:G." if is_free else ""
         return Layout(tuple("".join(map(letters.__getitem__, row)) for row in rows), paid, tuple(self.doubts), hint)
 
     def _delimited(self) -> Iterator[Sequence[str]]:
-        for number, line in enumerate(self.lines, self.top):
+        for number, line in zip(self.numbers, self.lines, strict=True):
             try:
                 cells = next(csv.reader([line], delimiter=self.delimiter or ",", skipinitialspace=True), [])
             except csv.Error as error:
@@ -165,20 +168,49 @@ class _Reading:
         )
         return packed
 
+    def _without_remarks(self, rows: list[Sequence[str]]) -> list[Sequence[str]]:
+        """A last column that holds words, and no token of the map, is about the map."""
+        last = {row[-1] for row in rows} - {""}
+        are_words = all(re.search(r"[^\W\d]{3}", cell) and cell not in self.meanings for cell in last)
+        if not last or not are_words or len(rows) < 2 or len(set(map(len, rows))) > 1:
+            return rows
+        rest: list[Sequence[str]] = [row[:-1] for row in rows]
+        if not rest[0] or not set().union(*rest) <= self.meanings.keys():
+            return rows
+        self.doubts.append(
+            f"{self.source}: its last column, with {min(last)[:20]!r}, was taken for remarks and left out. If it is "
+            "part of the map, say what it means with a legend."
+        )
+        return rest
+
+    def _without_margins(self, rows: list[Sequence[str]]) -> list[Sequence[str]]:
+        """Where free cells are written out, an edge of empty ones is stray separators."""
+        writes_floor = any(token and self.meanings.get(token) in (".", "F") for token in set().union(*rows))
+        if not writes_floor or "" in self.given or len(set(map(len, rows))) > 1:
+            return rows
+        down = [k for k, row in enumerate(rows) if any(row)]
+        across = [k for k in range(len(rows[0])) if any(row[k] for row in rows)]
+        kept: list[Sequence[str]] = [row[across[0] : across[-1] + 1] for row in rows[down[0] : down[-1] + 1]]
+        if (len(kept), len(kept[0])) != (len(rows), len(rows[0])):
+            self.numbers = self.numbers[down[0] : down[-1] + 1]
+            self.lines = self.lines[down[0] : down[-1] + 1]
+            self.doubts.append(
+                f"{self.source}: its empty edges were taken for stray separators, which leaves {len(kept)} rows of "
+                f"{len(kept[0])} cells. If they are floor, pass legend=empty:."
+            )
+        return kept
+
     def _check(self, rows: list[Sequence[str]], tokens: set[str]) -> None:
         if unknown := sorted(tokens - self.meanings.keys()):
             self._refuse_tokens(rows, tokens, unknown)
-        for number, row in enumerate(rows, self.top):
+        for number, line, row in zip(self.numbers, self.lines, rows, strict=True):
             if len(row) != len(rows[0]):
-                hint = " If its spaces are floor, pass legend=space:." * (
-                    not self.delimiter and " " in self.lines[number - self.top].strip()
-                )
+                has_spaces = not self.delimiter and " " in line.strip()
+                hint = " If its spaces are floor, pass legend=space:." if has_spaces else ""
                 raise InputError(
-                    f"{self.source}, line {number}: this row has {len(row)} cells, but line "
-                    f"{self.top} has {len(rows[0])}.{hint}"
+                    f"{self.source}, line {number}: this row has {len(row)} cells, but line {self.numbers[0]} has "
+                    f"{len(rows[0])}.{hint}"
                 )
-        if any(token and self.meanings[token] in (".", "F") for token in tokens):
-            self._refuse_margins(rows)
 
     def _refuse_tokens(self, rows: list[Sequence[str]], tokens: set[str], unknown: list[str]) -> None:
         line, column, token = next(
@@ -187,9 +219,8 @@ class _Reading:
             for column, token in enumerate(row, 1)
             if token in unknown
         )
-        message = (
-            f"{self.source}, line {self.top + line}: cell {column} is {token[:20]!r}, not one of {' '.join(CELLS)}."
-        )
+        where = f"{self.source}, line {self.numbers[line]}"
+        message = f"{where}: cell {column} is {token[:20]!r}, not one of {' '.join(CELLS)}."
         if line == 0 and len(rows) > 1 and not set(unknown) & set().union(*rows[1:]):
             message += " If this line is a title or a header, remove it."
         if len(unknown) <= 20:
@@ -199,21 +230,6 @@ class _Reading:
             )
             message += f" Its tokens are {found}. Say what they mean among the env_kwargs, as in legend={example}"
         raise InputError(message)
-
-    def _refuse_margins(self, rows: list[Sequence[str]]) -> None:
-        """Where free cells are written out, an edge of empty ones may well be stray separators."""
-        edges = [
-            (self.top, "first row", rows[0]),
-            (self.top + len(rows) - 1, "last row", rows[-1]),
-            (self.top, "first column", [row[0] for row in rows]),
-            (self.top, "last column", [row[-1] for row in rows]),
-        ]
-        for line, edge, cells in edges:
-            if not any(cells):
-                raise InputError(
-                    f"{self.source}, line {line}: the {edge} is empty, while other free cells are written out. "
-                    "Remove its separators or, if it is part of the map, fill it with dots."
-                )
 
 
 def _is_number(word: str) -> bool:

@@ -48,12 +48,10 @@ def test_maps_as_people_save_them(name, content):
         ("\nS..\n..\n", r"map\.txt, line 3: this row has 2 cells, but line 2 has 3"),
         ("S.\n.?\n", r"map\.txt, line 2: cell 2 is '\?'"),
         ("My maze\nS.\n.G\n", r"map\.txt, line 1: .* title"),
-        ("S.\n\n.G\n", "line 2: a blank line"),
-        ("S,.\n  \n.,G\n", "line 2: a blank line"),
-        ("S,.,\n.,G,\n", "line 1: the last column is empty"),
-        (";S;F\n;F;G\n", "line 1: the first column is empty"),
-        ("\n,\nS,.\n.,G\n", "line 2: the first row is empty"),
-        ("S,.\n.,G\n,\n", "line 3: the last row is empty"),
+        ("S.\n\n.?\n", r"line 3: cell 2"),
+        (",\nS,.\n.,?\n", r"line 3: cell 2"),
+        ("S,.,1\n.,G,1\n", "line 1: cell 3 is '1'"),
+        ("S,wall,wall\n.,G,wall\n", "line 1: cell 2 is 'wall'"),
         ("S,.\n.,XX\n", "line 2: cell 2 is 'XX'"),
         (b"S.\n.\xe9\n", r"map\.txt, line 2: this is not UTF-8"),
         ("S.\n.G".encode("utf-16"), "not UTF-8"),
@@ -65,6 +63,29 @@ def test_maps_as_people_save_them(name, content):
 def test_bad_maps_name_the_file_the_line_and_the_cause(content, message):
     with pytest.raises(pg.InputError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("S.\n\n.G\n", "line 2: a blank line was skipped"),
+        ("S,.\n  \n.,G\n", "line 2: a blank line was skipped"),
+        ("S,.,\n.,G,\n", "2 rows of 2 cells"),
+        (";S;F\n;F;G\n", "stray separators"),
+        ("\n,\nS,.\n.,G\n", "stray separators"),
+        ("S,.\n.,G\n,\n,\n", "legend=empty"),
+        ("S,.,start here\n.,G,\n", "'start here', was taken for remarks"),
+    ],
+)
+def test_what_is_left_out_of_an_untidy_map_is_said(content, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert read(content).grid.rows == ("S.", ".G")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_legend_keeps_empty_edges_and_a_column_of_words():
+    Path("map.csv").write_text("S,.,wall\n.,G,wall\n,,\n")
+    assert pg.make_mdp("map.csv", {"legend": "empty:.,wall:#"}).grid.rows == ("S.#", ".G#", "...")
 
 
 @st.composite
