@@ -1,6 +1,7 @@
 """The errors that pgtorch raises on purpose, and the checks on plain numbers that many modules share."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 
 
@@ -37,3 +38,7 @@ def _span(low: float, high: float) -> str:
 def printable(text: object) -> str:
     """Text with its control characters spelt out, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def first_few(names: Sequence[str], count: int) -> str:
+    return ", ".join([*names[:count], "…"] if len(names) > count else names)

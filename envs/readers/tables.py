@@ -12,7 +12,7 @@ import numpy as np
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import TOLERANCE
-from pgtorch.errors import InputError
+from pgtorch.errors import InputError, first_few
 from pgtorch.mdp import TabularMDP
 
 MAX_ROWS = 5_000_000
@@ -157,47 +157,63 @@ def _flag(cell: str) -> float:
     return _FLAGS[cell.lower()]
 
 
+def _as_seen(name: str) -> str:
+    """A name without the colour codes and other characters that no editor shows."""
+    return "".join(filter(str.isprintable, re.sub(r"\x1b\[[\d;]*m", "", " ".join(name.split()))))
+
+
+def _check_spelling(table: _Table, names: tuple[str, ...], column: Array, idle: Array) -> None:
+    """Refuse two names that look the same, or that differ in case alone if one is `idle`, with no rows of its own."""
+    seen, active = (
+        dict[str, str](),
+        {_as_seen(names[index]).casefold(): names[index] for index in np.flatnonzero(~idle)},
+    )
+    for index, name in enumerate(names):
+        look = _as_seen(name)
+        if seen.setdefault(look, name) != name:
+            problem = f"{name!r} and {seen[look]!r} differ only in what cannot be seen"
+        elif idle[index] and look.casefold() in active:
+            problem = f"{name!r} has no rows, but {active[look.casefold()]!r} has"
+        else:
+            continue
+        raise table.error(int((column == index).argmax()) % len(table.lines), f"{problem}. Spell them alike")
+
+
 def read_transitions(text: str, header: Header, source: str) -> tuple[TabularMDP, str]:
     """The MDP, which starts in its first state, and a line that says what was read."""
     table = _Table(unicodedata.normalize("NFC", text), header, source)
     (state, following), states, are_named = table.numbered("state", "next state")
     (action,), actions, have_names = table.numbered("action")
-    (probability, reward), n, n_actions = table.numbers(), len(states), len(actions)
+    probability, reward = table.numbers()
+    ends = np.bincount(state, minlength=len(states)) == 0
+    if are_named:
+        _check_spelling(table, states, np.r_[state, following], ends)
+    _check_spelling(table, actions, action, np.zeros(len(actions), bool))
     if (bad := (probability < -1e-12) | (probability > 1 + TOLERANCE)).any():
         raise table.error(int(bad.argmax()), f"the probability is {probability[bad.argmax()]:g}, not from 0 to 1")
-    pair = np.unique(state * n_actions + action, return_inverse=True)[1]
-    if (bad := np.abs((sums := np.bincount(pair, probability)[pair]) - 1) > TOLERANCE).any():
+    pair = np.unique(state * len(actions) + action, return_inverse=True)[1]
+    sums = np.bincount(pair, probability)[pair]
+    if (bad := np.abs(sums - 1) > TOLERANCE).any():
         row = int(bad.argmax())
-        raise table.error(
-            row,
-            f"the probabilities of state {states[state[row]]}, action {actions[action[row]]} "
-            f"sum to {sums[row]:g}, not 1",
-        )
-    ends = np.bincount(state, minlength=n) == 0
-    resting, acting = (
-        np.flatnonzero(ends),
-        {" ".join(states[s].casefold().split()): states[s] for s in np.flatnonzero(~ends)},
-    )
-    for s in resting:
-        if (twin := acting.get(" ".join(states[s].casefold().split()))) is not None:
-            raise table.error(
-                int((following == s).argmax()), f"{states[s]!r} has no rows, but {twin!r} has. Spell them alike"
-            )
+        which = f"state {states[state[row]]}, action {actions[action[row]]}"
+        raise table.error(row, f"the probabilities of {which} sum to {sums[row]:g}, not 1")
+
     terminated = ends[following] | (table.convert("terminated", _flag) > 0 if "terminated" in table.columns else False)
-    columns = zip(
-        (state, action, probability, following, reward, terminated), (resting, 0, 1.0, resting, 0.0, True), strict=True
-    )
-    outcomes = [np.append(column, np.full(len(resting), rest)) for column, rest in columns]
+    resting = np.flatnonzero(ends)  # each gets one outcome, which stays, pays 0 and terminates
+    listed, added = (state, action, probability, following, reward, terminated), (resting, 0, 1.0, resting, 0.0, True)
+    outcomes = [np.append(column, np.full(len(resting), more)) for column, more in zip(listed, added, strict=True)]
     try:
-        mdp = TabularMDP.from_outcomes(*outcomes, np.eye(1, n, int(ends.argmin()))[0], "listed")  # type: ignore[call-arg]
+        mdp = TabularMDP.from_outcomes(*outcomes, np.eye(1, len(states), int(ends.argmin()))[0], "listed")  # type: ignore[call-arg]
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
-    mdp.state_names, mdp.action_names = states if are_named else None, actions if have_names else None
-    missing = int((~mdp.mask[~ends]).sum())
-    ignored = [cell for cell, name in zip(header.cells, header.names, strict=True) if cell and not name]
-    parts = [f"{len(state):,} transitions, {n:,} states and {n_actions:,} actions"]
-    parts += [f"{missing:,} pairs have no rows and are not allowed"] * bool(missing)
-    parts += [
-        f"terminal, with no rows: {', '.join(states[s] for s in resting[:5])}{', …' * (len(resting) > 5)}"
-    ] * bool(len(resting))
-    return mdp, f"{source} has {'; '.join(parts + [f'ignored columns: {chr(44).join(ignored)}'] * bool(ignored))}."
+    mdp.state_names = states if are_named else None
+    mdp.action_names = actions if have_names else None
+
+    parts = [f"{len(state):,} transitions, {len(states):,} states and {len(actions):,} actions"]
+    if missing := int((~mdp.mask[~ends]).sum()):
+        parts.append(f"{missing:,} pairs have no rows and are not allowed")
+    if len(resting):
+        parts.append(f"terminal, with no rows: {first_few([states[s] for s in resting], 5)}")
+    if ignored := [cell for cell, name in zip(header.cells, header.names, strict=True) if cell and not name]:
+        parts.append(f"ignored columns: {', '.join(ignored)}")
+    return mdp, f"{source} has {'; '.join(parts)}."
