@@ -29,26 +29,27 @@ def lift_horizon(env: Any) -> int | None:
     return horizon
 
 
-def read_matrices(env: Env, initial: Any) -> tuple[TabularMDP, Numbered]:
+def read_matrices(env: Env, matrices: tuple[Any, Any, Any], initial: Any) -> tuple[TabularMDP, Numbered]:
     """The arrays do not say which states are terminal, so random play shows that."""
-    inner = env.unwrapped
-    matrices = matrices_of(inner)
-    assert matrices is not None
     transitions, rewards, own_start = matrices
     space, n = env.observation_space, len(transitions)
     if isinstance(space, Discrete):
         shown = space.start + np.arange(n)
     else:
-        shown = np.asarray(getattr(inner, "observation_matrix", np.eye(n)), space.dtype)
+        rows = getattr(env.unwrapped, "observation_matrix", None)
+        shown = np.asarray(np.eye(n) if rows is None else rows, space.dtype)
     numbered = Numbered(env).count(map(key_of, shown))
     if len(numbered.numbers) < n:
         raise NoModel("some of its states give the same observation, so a policy cannot tell them apart.")
     if numbered.reset(seed=0)[0] < 0:
         raise NoModel("its observations are not state numbers, one-hot vectors or rows of its `observation_matrix`.")
     terminal = np.zeros(n, bool)
-    for state, terminated in random_play(numbered, 10_000):
-        terminal[state] |= terminated
-    start = next((given for given in (initial, own_start) if given is not None), None)
+    for observation, terminated in random_play(env, 10_000):
+        if terminated:
+            if (state := numbered.numbers.get(key_of(observation))) is None:
+                raise NoModel("an episode ended on an observation that is none of its states'.")
+            terminal[state] = True
+    start = own_start if initial is None else initial
     with warnings.catch_warnings(action="ignore"):  # a terminal state's own rewards are not the user's to mend
         mdp = TabularMDP.from_arrays(transitions, rewards, start_of(numbered, start), terminal, order="state-first")
     mdp.observations = shown

@@ -79,13 +79,12 @@ def _read(env: Env, seed: int, initial: Any) -> Model:
     if is_blackjack(env):
         verify(numbered := numbered_blackjack(env), mdp := blackjack(env), "its rules are not those that pgtorch knows")
         return Model(mdp, numbered)
-    if matrices_of(env.unwrapped):
+    if matrices := matrices_of(env.unwrapped):
         limit = lift_horizon(env.unwrapped)
-        mdp, numbered = read_matrices(env, initial)
+        mdp, numbered = read_matrices(env, matrices, initial)
         verify(numbered, mdp, "its transition matrix does not match its `step`", initial is None)
-        return Model(
-            mdp, numbered, f"Its horizon of {limit} steps is a time limit, and no part of the model." * bool(limit)
-        )
+        note = f"Its horizon of {limit} steps is a time limit, and no part of the model." if limit else ""
+        return Model(mdp, numbered, note)
     if isinstance(env, gymnasium.Wrapper) and (env.has_wrapper_attr("P") or minigrid.is_minigrid(env)):
         raise NoModel(
             f"the wrapper {type(env).__name__} may change what the environment inside it does. "
@@ -94,7 +93,7 @@ def _read(env: Env, seed: int, initial: Any) -> Model:
     explored = minigrid.NumberedMinigrid(env, seed) if minigrid.is_minigrid(env) else Explored(env)
     mdp = explore(explored)
     tour(verify(explored, mdp, "it is random, or its observations hide part of its state"))
-    return Model(mdp, explored, minigrid.NOTE.format(seed=seed) * minigrid.is_minigrid(env))
+    return Model(mdp, explored, minigrid.NOTE.format(seed=seed) if minigrid.is_minigrid(env) else "")
 
 
 def numbering_of(env: Env) -> tuple[Numbered | None, str]:

@@ -103,6 +103,16 @@ def test_a_transition_matrix_with_one_hot_observations_is_checked():
         pg.make_mdp(env)
 
 
+def test_an_end_on_an_unknown_observation_marks_no_state():
+    class Blank(Matrices):
+        def step(self, action):
+            shown, reward, *_ = super().step(action)
+            return shown * (self.state != 2), reward, self.state == 2, False, {}
+
+    with pytest.raises(pg.InputError, match="ended on an observation that is none of its states"):
+        pg.make_mdp(Blank())
+
+
 def test_one_hot_observations_wrapped_actions_and_ezpickle_are_explored():
     one_hot = line(observation_space=spaces.Box(0, 1, (4,)), show=lambda self: np.eye(4, dtype=np.float32)[self.cell])
     paired = line(
