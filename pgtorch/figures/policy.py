@@ -108,10 +108,11 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
 
 
 def _chart_policy(axes: Axes, mdp: TabularMDP | None, pi: Array) -> Any:
-    """States across and actions upwards, with grey where an action is not allowed."""
-    shown = _within_pixels(pi.T)
-    if mdp is not None and mdp.masked:
-        shown = np.where(_within_pixels(mdp.mask.T) > 0, shown, np.nan)
+    """States across and actions upwards, with grey where an action is never taken."""
+    shown, remarks = _within_pixels(pi.T), ", smoothed" if max(pi.shape) > _STRIPES_UP_TO else ""
+    if mdp is not None and not (acting := mdp.mask & ~mdp.terminal_states()[:, None]).all():
+        shown = np.where(_within_pixels(acting.T) > 0, shown, np.nan)
+        remarks += "\n(grey: terminal, or not allowed)"
     colours, extent = colormaps["Blues"].with_extremes(bad="0.8"), (-0.5, len(pi) - 0.5, -0.5, pi.shape[1] - 0.5)
     image = axes.imshow(
         shown, colours, Normalize(0, 1), aspect="auto", interpolation="nearest", origin="lower", extent=extent
@@ -120,7 +121,6 @@ def _chart_policy(axes: Axes, mdp: TabularMDP | None, pi: Array) -> Any:
     if mdp is not None:
         _name_ticks(axes.xaxis, mdp.state_names)
         _name_ticks(axes.yaxis, mdp.action_names)
-    remarks = ", smoothed" * (max(pi.shape) > _STRIPES_UP_TO) + "\n(grey: not allowed)" * bool(mdp and mdp.masked)
     axes.set_title(axes.get_title() + remarks, y=1.0, size=10 if remarks else None)
     return image
 

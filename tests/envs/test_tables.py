@@ -47,8 +47,9 @@ def test_a_named_table(capsys):
     assert "broken   repair" in capsys.readouterr().out
     saved = pg.load_run("run")
     assert saved.world.state_names == mdp.state_names and saved.world.initial.tolist() == [0, 1, 0]
-    labels = pg.plot_policy(saved.world, saved.policy()).axes[0].get_yticklabels()
-    assert [label.get_text() for label in labels] == ["run", "repair", "sell"]
+    chart = pg.plot_policy(saved.world, saved.policy()).axes[0]
+    assert [label.get_text() for label in chart.get_yticklabels()] == ["run", "repair", "sell"]
+    assert chart.images[0].get_array().mask[:, 2].all()  # nothing is done once it is sold
 
 
 @pytest.mark.parametrize(
