@@ -26,7 +26,7 @@ _TAYLOR = tuple((1 / math.factorial(n), 1 / math.factorial(n + 1)) for n in rang
 
 
 @lane_kernel
-def exp(x: float) -> float:
+def exp(x: Any) -> Any:
     """eˣ for x ≤ 0, to the last bit or so, as 2ᵏ eʳ. Numba vectorises this, but not the library's."""
     x = larger(-800.0, x)
     k = fused(x, 1.4426950408889634, _ROUNDER) - _ROUNDER

@@ -1,5 +1,7 @@
 """Four members at once, in the lanes of the processor's vectors, each to the bit as `run_stretch` would take it."""
 
+from typing import Any
+
 import numpy as np
 
 from pgtorch._runtime.compiled import Array, lane_kernel
@@ -10,6 +12,7 @@ from pgtorch.agents.compiled.stretch import Members
 from pgtorch.softmax import softmax_rows
 
 _FEWEST_UPDATES = 20  # that pay for the copies
+_IN_LANES = "logits", "found", "by_state", "memory"
 
 
 @lane_kernel
@@ -34,7 +37,7 @@ def run_abreast(source: ByTape, members: Members, rule: int, first: int, stop: i
         own = slice(start, start + WIDTH)
         if (members.options[own] != members.options[start]).any():
             continue
-        arrays = {name: interleave(getattr(members, name)[own]) for name in ("logits", "found", "by_state", "memory")}
+        arrays: dict[str, Any] = {name: interleave(getattr(members, name)[own]) for name in _IN_LANES}
         group = members._replace(options=members.options[start].copy(), **arrays)
         _run_lanes(source, group, rule, updates, interleave(np.zeros((WIDTH, space))))
         if np.isfinite(group.found).all():  # otherwise `run_stretch` finds the update that failed

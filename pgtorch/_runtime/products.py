@@ -17,7 +17,6 @@ _ADDRESS = get_cython_function_address("scipy.linalg.cython_blas", "dgemm")
 _dgemm = _Dgemm(_ADDRESS)
 
 
-@_Dgemm
 @from_kernel
 def _by_tiles(a_mode: int, b_mode: int, m: int, n: int, k: int, alpha: int, a: int, lda: int, *rest: int) -> None:
     """Every argument is an address, as for `dgemm`. A tile is some of the rows of A, which is not transposed, and C."""
@@ -35,6 +34,7 @@ def _by_tiles(a_mode: int, b_mode: int, m: int, n: int, k: int, alpha: int, a: i
     spread(task, tiles, product / tiles / _PER_WORK)
 
 
+_tiled_dgemm = _Dgemm(_by_tiles)
 # Found by name when a kernel is loaded, so that cached kernels hold no address.
 llvmlite.binding.add_symbol("pgtorch_dgemm", _ADDRESS)
-llvmlite.binding.add_symbol("pgtorch_tiled_dgemm", ctypes.cast(_by_tiles, ctypes.c_void_p).value)
+llvmlite.binding.add_symbol("pgtorch_tiled_dgemm", ctypes.cast(_tiled_dgemm, ctypes.c_void_p).value)

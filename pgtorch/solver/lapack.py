@@ -20,7 +20,7 @@ class LapackSystem(System):
         signs = np.stack([1.0 * (tail != head), -1.0 * ((tail != head) & (head < n))])
         entries = (choice[:, None] * (chance[:, None] * torch.as_tensor(signs, device=choice.device))).flatten(1)
         transposed = Scaled(entries).collect(torch.as_tensor(places, device=choice.device), n * n).mantissa
-        self.inverse = torch.linalg.inv(transposed.unflatten(-1, (n, n)))  # of Lᵀ
+        self.inverse: Tensor = torch.linalg.inv(transposed.unflatten(-1, (n, n)))  # of Lᵀ
 
     def values(self, rewards: Tensor) -> Tensor:
         return (self.inverse * rewards[..., None]).sum(-2)
