@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import float64, gathered, under_func
+from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import TOLERANCE, as_numbers
 from pgtorch.errors import InputError
 
@@ -61,9 +62,14 @@ def checked(mdp: Sized, pi: Tensor) -> Tensor:
     return batch
 
 
+def in_form_of(pi: Tensor, result: Tensor | Array) -> Tensor:
+    """`result` with the dtype of `pi` and then on its device, which may have no float64."""
+    return (result if isinstance(result, Tensor) else torch.tensor(result)).to(pi.dtype).to(pi.device)
+
+
 def restore_batch(pi: Tensor, result: Tensor) -> Tensor:
     """A result [B, ...] with the batch, dtype and device of `pi`."""
-    return result.reshape((*pi.shape[:-2], *result.shape[1:])).to(pi.dtype).to(pi.device)
+    return in_form_of(pi, result.reshape((*pi.shape[:-2], *result.shape[1:])))
 
 
 def plain_policies(mdp: Sized, pi: Tensor) -> Tensor:

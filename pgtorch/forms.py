@@ -53,9 +53,8 @@ def _dense_order(values: Any) -> str:
         return "action-last"
     if len(shape) == 3 and shape[0] != shape[1] == shape[2]:
         raise InputError(
-            f"transitions must have shape [S, A, S], not {list(shape)}. If that is [A, S, S], "
-            "as in MDP toolboxes, pass "
-            'order="action-first", or transitions.swapaxes(0, 1).'
+            f"transitions must have shape [S, A, S], not {list(shape)}. If that is [A, S, S], as in MDP toolboxes, "
+            'pass order="action-first", or transitions.swapaxes(0, 1).'
         )
     if len(shape) == 3 and len(set(shape)) == 1:
         cubes = Numbers.whole(values).arrays().reshape(-1, *shape)
@@ -96,13 +95,11 @@ def _sparse_entries(matrix: Any, order: str | None) -> Entries:
             f"sparse transitions must have shape [S·A, S], state or action first, not {list(matrix.shape)}."
         )
     n, n_actions, rows = matrix.shape[1], matrix.shape[0] // matrix.shape[1], matrix.row.astype(np.int64)
-    order = order or (
-        "state-first" if 1 in (n, n_actions) else _assume("the sparse transitions have a row for each pair")
-    )
+    if order is None:
+        order = "state-first" if 1 in (n, n_actions) else _assume("the sparse transitions have a row for each pair")
     pair = rows if order == "state-first" else rows % n * n_actions + rows // n
-    return Entries(
-        n, n_actions, pair, matrix.col.astype(np.int64), Numbers(as_numbers("transitions", matrix.data)), order
-    )
+    probability = Numbers(as_numbers("transitions", matrix.data))
+    return Entries(n, n_actions, pair, matrix.col.astype(np.int64), probability, order)
 
 
 def rewards_of(rewards: Any, entries: Entries) -> tuple[Numbers, Array]:
@@ -112,9 +109,8 @@ def rewards_of(rewards: Any, entries: Entries) -> tuple[Numbers, Array]:
         rewards, order = stack, "action-first"
     if scipy.sparse.issparse(rewards) and rewards.shape == (n * n_actions, n):
         rows = np.arange(n * n_actions)
-        table = scipy.sparse.csr_array(rewards)[
-            rows if order == "state-first" else rows % n_actions * n + rows // n_actions
-        ]
+        rows = rows if order == "state-first" else rows % n_actions * n + rows // n_actions
+        table = scipy.sparse.csr_array(rewards)[rows]
         paid = as_numbers("rewards", table[pair, next_state])
         return Numbers(paid), np.asarray(abs(table).sum(1)).reshape(n, n_actions)
     given = as_numbers("rewards", rewards.toarray() if scipy.sparse.issparse(rewards) else rewards)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import TOLERANCE, Numbers, action_sets, as_flags, as_indices, as_numbers, check_distribution, shaped
-from pgtorch.errors import InputError
+from pgtorch.errors import InputError, first_few
 from pgtorch.forms import entries_of, rewards_of
 
 Result = TypeVar("Result")
@@ -227,11 +227,8 @@ class TabularMDP:
 
     @observations.setter
     def observations(self, shown: Any) -> None:
-        is_flat = (
-            all(np.isscalar(part) for part in shown[0])
-            if isinstance(shown[0], tuple)
-            else not isinstance(shown[0], dict)
-        )
+        first = shown[0]
+        is_flat = all(map(np.isscalar, first)) if isinstance(first, tuple) else not isinstance(first, dict)
         self._observations = np.array(shown) if is_flat else list(shown)
 
     def replace(self, *, rewards: Any = None, allowed: Any = None, initial: Any = None) -> Self:
@@ -300,14 +297,13 @@ class TabularMDP:
     def _repr_html_(self) -> str:
         """For a notebook."""
         table, names = self.table, {"states": self.state_names, "actions": self.action_names}
+        starts, ends = np.count_nonzero(table.initial), "can" if self.terminated.any() else "never"
         lines = [repr(self), f"rewards from {table.reward.min():g} to {table.reward.max():g}"]
-        lines += [
-            f"{np.count_nonzero(table.initial):,} start states; episodes "
-            f"{'can' if self.terminated.any() else 'never'} end"
-        ]
-        lines += [f"{kind}: {', '.join(own[:20])}{', …' * (len(own) > 20)}" for kind, own in names.items() if own]
-        lines += ["", *map(" ".join, self.grid.rows)] if self.grid and self.n_states <= 1600 else []
-        return f"<pre>{html.escape(chr(10).join(lines))}</pre>"
+        lines.append(f"{starts:,} start states; episodes {ends} end")
+        lines += [f"{kind}: {first_few(own, 20)}" for kind, own in names.items() if own]
+        if self.grid and self.n_states <= 1600:
+            lines += ["", *map(" ".join, self.grid.rows)]
+        return "<pre>" + html.escape("\n".join(lines)) + "</pre>"
 
     # What follows serves pgtorch's own modules.
 
@@ -337,9 +333,7 @@ class TabularMDP:
 
     def restart_states(self) -> Array:
         """The states to which a restart can lead, now or once a trained start distribution has changed."""
-        return (
-            np.flatnonzero((self.table.initial > 0) | self._numbers[2].live) if self.terminated.any() else self.pair[:0]
-        )
+        return np.flatnonzero(((self.table.initial > 0) | self._numbers[2].live) & self.terminated.any())
 
     def expected(self, by_outcome: Array) -> Array:
         """The mean over each pair's outcomes, [S, A]."""

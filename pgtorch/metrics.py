@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
@@ -20,25 +19,24 @@ from pgtorch.weights import Weights, check_weights, is_stationary
 class _Metric:
     """An objective with every method of the protocol."""
 
-    _criterion: Any
+    @cached_property
+    def _criterion(self) -> Discounted | LongRun:
+        raise NotImplementedError
 
     def __call__(self, mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
-        value: Tensor = self._criterion(mdp, as_policy(mdp, pi))
-        return value
+        return self._criterion(mdp, as_policy(mdp, pi))
 
-    def advantages(self, mdp: TabularMDP, pi: Tensor) -> Any:
+    def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         return self._criterion.advantages(mdp, as_policy(mdp, pi))
 
-    def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Any:
+    def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         return self._criterion.occupancy(mdp, as_policy(mdp, pi))
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
-        best: Optimum = self._criterion.optimum(mdp)
-        return best
+        return self._criterion.optimum(mdp)
 
     def returns(self) -> Returns:
-        returns: Returns = self._criterion.returns()
-        return returns
+        return self._criterion.returns()
 
 
 @dataclass(frozen=True)

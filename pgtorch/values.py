@@ -76,8 +76,7 @@ def discounted_occupancy(
 
     With stationary weights it is that of the continuing task, d_π / (1 − γ).
     """
-    visits: Tensor = AverageValue(gamma, weights).occupancy(mdp, pi)
-    return visits
+    return AverageValue(gamma, weights).occupancy(mdp, pi)
 
 
 def stationary_distribution(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
@@ -85,8 +84,7 @@ def stationary_distribution(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) ->
 
     It is defined for periodic chains, transient states and several closed classes too.
     """
-    shares: Tensor = AverageReward().occupancy(mdp, pi)
-    return shares
+    return AverageReward().occupancy(mdp, pi)
 
 
 def differential_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:

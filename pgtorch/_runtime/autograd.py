@@ -96,11 +96,9 @@ def gathered(tensor: Tensor) -> Array:
     with torch._C._DisableFuncTorch():
         array = plain.numpy(force=True)
     hidden = math.prod(size for axis, size in enumerate(array.shape) if axis not in axes)
-    return (
-        np.moveaxis(array, axes, range(-len(axes), 0)).reshape(hidden, *tensor.shape)
-        if array.ndim > len(axes)
-        else array[None]
-    )
+    if array.ndim == len(axes):
+        return array[None]
+    return np.moveaxis(array, axes, range(-len(axes), 0)).reshape(hidden, *tensor.shape)
 
 
 def batched(cotangent: Tensor) -> bool:

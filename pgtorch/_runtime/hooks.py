@@ -29,11 +29,9 @@ def is_hooked(module: nn.Module, parameter: Tensor) -> bool:
 
 def is_watched(optimizer: Any) -> bool:
     """By a hook or a scheduler."""
-    own = getattr(optimizer, "_optimizer_step_pre_hooks", True) or getattr(
-        optimizer, "_optimizer_step_post_hooks", True
-    )
-    shared = (getattr(_optimizers, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
-    return bool(own or any(shared) or "step" in vars(optimizer))
+    own = [getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post")]
+    shared = [getattr(_optimizers, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post")]
+    return any(own + shared) or "step" in vars(optimizer)
 
 
 def parameter_of(module: nn.Module, name: str) -> Any:

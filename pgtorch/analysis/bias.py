@@ -118,9 +118,8 @@ def check_estimator(
     allowed = check_number("tolerance", tolerance, 0) * norm(truth) + rounding
 
     def error(generator: torch.Generator) -> Array:
-        return (
-            logit_gradient(lambda pi: estimate(estimator, mdp, pi, metric, generator).objective, pi) - truth
-        ).ravel()
+        sampled = logit_gradient(lambda pi: estimate(estimator, mdp, pi, metric, generator).objective, pi)
+        return np.ravel(sampled - truth)
 
     def seeded_error() -> Array:
         return error(torch.Generator().manual_seed(0))

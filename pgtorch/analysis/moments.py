@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.scores import ModuleScores, TableScores
 from pgtorch.analysis.variance import Process, Recursion
-from pgtorch.checks import as_policy, one_policy
+from pgtorch.checks import as_policy, in_form_of, one_policy
 from pgtorch.entropy import log_policy
 from pgtorch.errors import InputError
 from pgtorch.estimators.actor_critic import GAE_DECAY, Critic, behaviour_of, gae_trace, values_at_the_cut
@@ -115,10 +115,8 @@ class _Case:
         self.task, (self.start,) = trace.task(mdp, returns.batch(table))
         (self.acting,), (self.ratios,) = behaviour_of(mdp, table, behavior, trace)
         self.center = float(broadcast("center", center, ())) if returns.long_run else 0.0
-        rows = self.pi.numpy()
-        self.scores = (
-            ModuleScores(rows, policy) if is_module and not is_table(policy) else TableScores(rows, table.shape)
-        )
+        rows, by_parameters = self.pi.numpy(), is_module and not is_table(policy)
+        self.scores = ModuleScores(rows, policy) if by_parameters else TableScores(rows, table.shape)
         self.shape = joined(trainable(policy)).shape if is_module else table.shape
 
     def moments(self, critic: Critic, baseline: Array) -> Moments:
@@ -132,16 +130,14 @@ class _Case:
             return weight**2 * Recursion(process, self.scores).moments(self.horizon)[1]
 
         if np.array_equal(process.signal, process.last_signal):
-            signals = np.bincount(process.pair, process.probability * process.signal, self.pi.numel()).reshape(
-                self.pi.shape
-            )
+            signals = np.bincount(process.pair, process.probability * process.signal, self.pi.numel())
+            signals = signals.reshape(self.pi.shape)
             visits, worth = self._endless(signals) if self.horizon == math.inf else self._cut(signals)
             mean = self.scores.gradient(worth + visits[:, None] * process.direct)
         else:
-            mean = torch.from_numpy(weight * Recursion(process, self.scores).moments(self.horizon)[0]).reshape(
-                self.shape
-            )
-        return Moments(mean.to(self.given.dtype).to(self.given.device), variance)
+            flat, _ = Recursion(process, self.scores).moments(self.horizon)
+            mean = torch.from_numpy(weight * flat).reshape(self.shape)
+        return Moments(in_form_of(self.given, mean), variance)
 
     def _process(self, critic: Critic, baseline: Array) -> Process:
         task, trace, table = self.task, self.trace, self.task.table
@@ -175,9 +171,8 @@ class _Case:
         elif trace.decay == 1 and np.array_equal(self.acting, self.pi):
             # This raises unless the total is defined. Then states that are visited for ever have no advantage.
             AverageValue(1, self.start)(task.replace(rewards=signals), self.pi)
-            visits = (
-                chain_of(task, acting, 1.0).system.visits(torch.tensor(np.r_[self.start, 0.0])[None]).plain()[0, :-1]
-            )
+            start = torch.tensor(np.r_[self.start, 0.0])[None]
+            visits = chain_of(task, acting, 1.0).system.visits(start).plain()[0, :-1]
         else:
             try:
                 visits = discounted_occupancy(task, acting, 1.0, self.start)

@@ -59,7 +59,7 @@ class ModuleScores(TableScores):
     def _pull_back(self, by_pi: Tensor, batched: bool = False) -> tuple[Tensor, ...]:
         with torch.enable_grad():
             pi = self.policy()
-            outer = by_pi.to(pi).reshape(*by_pi.shape[: batched + 0], *pi.shape)
+            outer = by_pi.to(pi).reshape((len(by_pi), *pi.shape) if batched else pi.shape)
             return torch.autograd.grad(
                 pi, trainable(self.policy), outer, is_grads_batched=batched, materialize_grads=True
             )

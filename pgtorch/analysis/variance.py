@@ -63,16 +63,11 @@ class Recursion:
     def __init__(self, process: Process, scores: TableScores) -> None:
         self.process, self.scores, self.size = process, scores, len(process.start) + 1
         self.decay = process.decay * process.ratio
-        self.fade = np.full(len(self.decay), process.fade)
+        fade = np.full(len(self.decay), process.fade)
         self.direct = self._padded(scores.by_state(process.direct))
-        self.moves = [
-            self._matrix(factor)
-            for factor in (self.decay, self.fade, self.decay**2, self.decay * self.fade, self.fade**2)
-        ]
-
-    def work(self, horizon: float) -> float:
-        step = 3e5 + 100 * len(self.decay) + self.size * self.scores.size * (40 + self.size / 10)
-        return step if horizon == np.inf else step * horizon
+        #: What multiplies the primed figure in each line.
+        self.factors = self.decay, fade, self.decay**2, self.decay * fade, fade**2
+        self.moves = [self._matrix(factor) for factor in self.factors]
 
     def _padded(self, vectors: Array) -> Array:
         return np.concatenate([vectors, np.zeros_like(vectors[:1])])
@@ -118,12 +113,10 @@ class Recursion:
     def _stepped(self, horizon: int) -> _Figures:
         numbers, vectors = np.zeros(self.size), np.zeros((self.size, self.scores.size))
         later = _Figures(numbers, vectors, numbers, vectors, numbers)
-        limit = MAX_WORK // self.work(1)
-        if (
-            horizon > limit
-            and max(self.process.fade, self.process.decay) ** limit > 1e-17
-            and (self.process.head < self.size - 1).all()
-        ):
+        step_work = 3e5 + 100 * len(self.decay) + self.size * self.scores.size * (40 + self.size / 10)
+        limit, process = MAX_WORK // step_work, self.process
+        may_settle = max(process.fade, process.decay) ** limit <= 1e-17 or (process.head == self.size - 1).any()
+        if horizon > limit and not may_settle:
             raise self._too_long(limit)
         for step in range(horizon):
             if step >= limit:
@@ -146,13 +139,12 @@ class Recursion:
     def _solved(self) -> _Figures:
         process, ends = self.process, self.process.head == self.size - 1
         used = process.chance > 0
-        states = np.flatnonzero(
-            reach(self.size, process.state[used], process.head[used], np.flatnonzero(process.start))[:-1] >= 0
-        )
-        factors = self.decay, self.fade, self.decay**2, self.decay * self.fade, self.fade**2
+        before = reach(self.size, process.state[used], process.head[used], np.flatnonzero(process.start))
+        states = np.flatnonzero(before[:-1] >= 0)
 
         def close(k: int, own: Array) -> tuple[Array, Array]:
-            links, leak = self.moves[k].toarray()[np.ix_(states, states)], self._mean(np.where(ends, 1, 1 - factors[k]))
+            links = self.moves[k].toarray()[np.ix_(states, states)]
+            leak = self._mean(np.where(ends, 1, 1 - self.factors[k]))
             solution = np.zeros_like(own)
             solution[states] = _solve(links, leak[states], own[states])
             return solution, solution

@@ -42,10 +42,7 @@ def estimate(estimator: Estimator, mdp: Any, pi: Tensor, metric: Objective, gene
     if not isinstance(found.objective, Tensor) or not found.objective.requires_grad:
         raise InputError("a metric or an estimator must return a tensor that depends on pi, so that it has a gradient.")
     check_count("an estimate's env_steps", found.env_steps, 0)
-    for name, part, shape in (
-        ("advantages", found.advantages, pi.shape),
-        ("occupancy", found.occupancy, pi.shape[:-1]),
-    ):
-        if part is not None and getattr(part, "shape", None) != shape:
+    for name, shape in (("advantages", pi.shape), ("occupancy", pi.shape[:-1])):
+        if (part := getattr(found, name)) is not None and getattr(part, "shape", None) != shape:
             raise InputError(f"an estimate's {name} must be a tensor of shape {list(shape)}.")
     return found

@@ -18,7 +18,7 @@ from torch import Tensor
 from pgtorch._runtime.autograd import check_not_vmapped, float64, transformed
 from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import as_numbers
-from pgtorch.checks import plain_policies
+from pgtorch.checks import in_form_of, plain_policies
 from pgtorch.entropy import entropies, log_policy
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP
@@ -141,9 +141,8 @@ class Trace(NamedTuple):
         policies = float64(pi.detach()).cpu().reshape(tally.visits.shape)
         credit, table = tally.returns, policies.numpy()
         if baseline is not None:
-            credit = (
-                credit - broadcast("baseline", baseline, pi.shape[:-1]).reshape(-1, table.shape[1], 1) * tally.visits
-            )
+            by_state = broadcast("baseline", baseline, pi.shape[:-1]).reshape(-1, table.shape[1], 1)
+            credit = credit - by_state * tally.visits
         gradient = ratios * credit / np.where(table > 0, table, 1)  # ∇log π = ∇π / π
         if self.returns.entropy:  # the bonus also depends on π directly
             gradient -= self.returns.entropy * tally.visits.sum(-1, keepdims=True) * log_policy(policies).numpy()
@@ -167,8 +166,8 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pi: Tensor, value: Array, gradient: Array) -> Tensor:
         ctx.save_for_backward(pi)
-        ctx.gradient = torch.from_numpy(gradient.reshape(pi.shape)).to(pi.dtype).to(pi.device)
-        return torch.tensor(value, dtype=pi.dtype, device=pi.device)
+        ctx.gradient = in_form_of(pi, gradient.reshape(pi.shape))
+        return in_form_of(pi, value)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:

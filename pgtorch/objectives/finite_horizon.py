@@ -17,14 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import spread
 from pgtorch.arrays import Numbers, shaped
-from pgtorch.checks import as_policy, checked, plain_policies
+from pgtorch.checks import as_policy, checked, in_form_of, plain_policies
 from pgtorch.entropy import NEGLIGIBLE, entropies, log_policy
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP
@@ -70,16 +69,15 @@ class FiniteHorizon:
         def by_definition(pi: Tensor, members: Any = slice(None)) -> Tensor:
             values = self._first_values(mdp, checked(mdp, pi).unflatten(0, (-1, self._tables)), final)
             own = torch.as_tensor(weights if len(weights) == 1 else weights[members], device=values.device)
-            return (own * values).sum(-1).reshape(self.returns().batch(pi)).to(pi.dtype).to(pi.device)
+            return in_form_of(pi, (own * values).sum(-1).reshape(self.returns().batch(pi)))
 
         if not is_ordinary(mdp, pi) or isinstance(weights, Tensor) or isinstance(final, Tensor):
             return by_definition(pi)
 
         def by_theorem(policies: Array, differentiate: bool) -> tuple[Array, Array]:
             value, gradient = np.empty(len(policies)), np.empty(policies.shape)
-            for member, theorem in enumerate(
-                self._theorems(mdp, torch.from_numpy(policies), weights, final, differentiate)
-            ):
+            theorems = self._theorems(mdp, torch.from_numpy(policies), weights, final, differentiate)
+            for member, theorem in enumerate(theorems):
                 value[member] = theorem.value
                 if differentiate:
                     gradient[member] = theorem.gradient()
@@ -95,11 +93,8 @@ class FiniteHorizon:
         bonuses = (self.entropy * entropies(pi) if self.entropy else pi.new_zeros(1, self._tables, 1)).unbind(1)
         values = torch.as_tensor(final, device=pi.device).double().expand(len(pi), -1)
         for t in reversed(range(self.time_limit)):
-            following = (
-                torch.cat([values, values @ initial[:, None] / initial.sum()], -1)
-                if mdp.restarts
-                else pad(values, (0, 1))
-            )
+            restart = values @ initial[:, None] / initial.sum() if mdp.restarts else values.new_zeros(len(pi), 1)
+            following = torch.cat([values, restart], -1)
             q = reward + self.gamma * take(following, mdp.head)
             values = add_up(flows[t % self._tables] * q, mdp.state, mdp.n_states) + bonuses[t % self._tables]
         return values
@@ -108,12 +103,12 @@ class FiniteHorizon:
         """A_t for a timed policy. For a stationary one, its mean over the steps at which each state is visited."""
         pi, weights, final = self._problem(mdp, pi)
         found = [theorem.advantages() for theorem in self._theorems(mdp, pi, weights, final)]
-        return torch.tensor(np.reshape(found, pi.shape)).to(pi.dtype).to(pi.device)
+        return in_form_of(pi, np.reshape(found, pi.shape))
 
     def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         pi, weights, final = self._problem(mdp, pi)
         found = [theorem.occupancy for theorem in self._theorems(mdp, pi, weights, final)]
-        return torch.tensor(np.reshape(found, pi.shape[:-1])).to(pi.dtype).to(pi.device)
+        return in_form_of(pi, np.reshape(found, pi.shape[:-1]))
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
         """Backward induction."""
@@ -213,9 +208,8 @@ class _Theorem:
             sums = np.zeros(len(self.by_tail.other))
             sum_over_steps(self.by_tail, self.visits, self.values, sums)
             visits = self.occupancy[:, mdp.state]
-            following = np.divide(
-                sums[self.by_tail.of_outcome], visits, out=self.values[1:2, mdp.head], where=visits > 0
-            )
+            following = self.values[1:2, mdp.head]  # for a state that is never visited
+            np.divide(sums[self.by_tail.of_outcome], visits, out=following, where=visits > 0)
         return np.asarray(self.pay + self.metric.gamma * np.array([mdp.expected(row) for row in following]))
 
     def _centred(self, q: Array) -> Array:

@@ -90,13 +90,8 @@ def new_space(mdp: TabularMDP, gamma: float) -> Array:
 def divide(problem: Problem, n_states: int, space: Array) -> Space:
     n = n_states + 2
     end = 2 * n + 2 * problem.tree.half
-    return Space(
-        space[:n],
-        space[n : 2 * n],
-        space[2 * n : end],
-        space[end : end + problem.blocks],
-        space[end + problem.blocks :],
-    )
+    scratch = space[end : end + problem.blocks]
+    return Space(space[:n], space[n : 2 * n], space[2 * n : end], scratch, space[end + problem.blocks :])
 
 
 @inner_kernel

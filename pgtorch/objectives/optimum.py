@@ -50,12 +50,8 @@ def optimum(mdp: TabularMDP, metric: Objective, *, costs: Any = None, limits: An
         return unconstrained_optimum(mdp, metric)
     check_mdp(mdp)
     returns = returns_of(metric)
-    if (
-        not knows(metric, "optimum")
-        or returns.entropy
-        or returns.time_limit
-        or (returns.gamma == 1 and not returns.long_run)
-    ):
+    is_total = returns.gamma == 1 and not returns.long_run
+    if not knows(metric, "optimum") or returns.entropy or returns.time_limit or is_total:
         raise InputError("limits on costs need the average reward, or an average value with gamma < 1, and no entropy.")
     if costs is None or limits is None:
         raise InputError("costs and limits go together: give both.")
@@ -106,10 +102,8 @@ class _Program:
         """
         from scipy.optimize import linprog
 
-        rows, tight = (
-            np.isfinite(bounds),
-            dict.fromkeys(("primal_feasibility_tolerance", "dual_feasibility_tolerance"), 1e-10),
-        )
+        rows = np.isfinite(bounds)
+        tight = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
         for _ in range(_MAX_VERTICES):
             objective, shares = np.append(price @ self.totals, extra_cost), [[1.0] * len(self.policies) + [extra_share]]
             result = linprog(
@@ -158,9 +152,8 @@ class _Program:
         yield self._realised(shares, greedy)
         tied = self.mdp.allowed & (advantages(lagrangian, greedy, self.metric) >= -_CLOSE * prices.sum())
         joining = tied / tied.sum(-1, True, dtype=greedy.dtype)
-        shares = self._mix(
-            bounds + 1e-12, 0 * prices, np.tensordot(self.signals, self._occupancy(joining)), -1.0, 1.0
-        ).x
+        totals = np.tensordot(self.signals, self._occupancy(joining))
+        shares = self._mix(bounds + 1e-12, np.zeros_like(prices), totals, -1.0, 1.0).x
         self._add(joining)
         yield self._realised(shares, greedy)
         self._add(self.mdp.allowed / self.mdp.allowed.sum(-1, True, dtype=greedy.dtype))
@@ -179,7 +172,8 @@ class _Program:
 
     def _infeasible(self, excess: float) -> InputError:
         limits = self.limits * self.units[1:]
-        for k in np.flatnonzero(self.least > limits):
+        if (beyond := self.least > limits).any():
+            k = beyond.argmax()
             return InputError(
                 f"no policy keeps cost {k} within {limits[k]:.10g}: the least possible is {self.least[k]:.10g}."
             )

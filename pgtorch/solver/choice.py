@@ -55,9 +55,8 @@ def widest_front(mdp: TabularMDP) -> int:
     links = scipy.sparse.csr_array((np.ones(len(heads), bool), heads, starts.astype(np.int32)), shape=(n + 1, n + 1))
     links.sum_duplicates()
     crowd = 10 * np.sqrt(n)
-    ordinary = (
-        (np.diff(links.indptr) < crowd) & (np.bincount(links.indices, minlength=n + 1) < crowd) & (np.arange(n + 1) < n)
-    )
+    ordinary = np.maximum(np.diff(links.indptr), np.bincount(links.indices, minlength=n + 1)) < crowd
+    ordinary[n] = False
     if ordinary.sum() < n / 2:
         return n
     links = links[ordinary][:, ordinary] if not ordinary[:-1].all() else links[:n, :n]

@@ -23,13 +23,8 @@ class Moves(NamedTuple):
 @lean_kernel
 def subtract_product(moves: Moves, transposed: bool, vector: Array, result: Array) -> None:
     """result = (I − M) vector, or the same with the transpose."""
-    starts, heads, weights, x, y = (
-        at(moves.starts, 0),
-        at(moves.heads, 0),
-        at(moves.weights, 0),
-        at(vector, 0),
-        at(result, 0),
-    )
+    starts, heads, weights = at(moves.starts, 0), at(moves.heads, 0), at(moves.weights, 0)
+    x, y = at(vector, 0), at(result, 0)
     for i in range(len(vector)):
         y[i] = x[i]
     for i in range(len(vector)):

@@ -53,16 +53,9 @@ def tape_of(mdp: TabularMDP) -> Tape | None:
         start += len(block)
     targets = [place[np.ix_(np.r_[later, n], np.r_[later, n, n + 1])].ravel() for _, later in blocks]
     neighbours = np.concatenate([np.r_[later, pivot] for pivot, later in blocks])
-    lists = (
-        [len(later) for _, later in blocks],
-        neighbours,
-        np.concatenate(targets),
-        place[mdp.state, mdp.head],
-        place[:n, n],
-        place[n, :n],
-    )
-    counts, neighbours, flat, slots, leaks, sources = (np.array(part, np.uint16) for part in lists)
-    return Tape(counts, neighbours, flat, slots, leaks, sources, size + 8)
+    counts = [len(later) for _, later in blocks]
+    lists = counts, neighbours, np.concatenate(targets), place[mdp.state, mdp.head], place[:n, n], place[n, :n]
+    return Tape._make([*(np.array(part, np.uint16) for part in lists), size + 8])
 
 
 @lane_kernel
