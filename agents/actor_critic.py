@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,25 +11,21 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.agents.critics import LinearCritic, NetworkCritic, TableCritic
+from pgtorch.agents.critics import LinearCritic, NetworkCritic, TableCritic, critic_error
 from pgtorch.agents.experience import RealStreams, from_model, new_streams, rules_of
 from pgtorch.agents.sampled import estimate_from
 from pgtorch.agents.stepped import check_own_start
 from pgtorch.checks import as_tensor, plain_policies
-from pgtorch.entropy import entropies
 from pgtorch.envs.features import state_features
 from pgtorch.envs.readers.toy_text import Env
 from pgtorch.errors import InputError, RunError, check_count, check_number
 from pgtorch.estimators.actor_critic import GAE_DECAY, behaviour_of, gae_trace, values_at_the_cut
 from pgtorch.estimators.protocol import Estimate
 from pgtorch.estimators.trace import Trace
-from pgtorch.mdp import TabularMDP
-from pgtorch.objectives.protocol import Objective, occupancy, returns_of
+from pgtorch.objectives.protocol import Objective
 from pgtorch.sampling.streams import Steps, trace_back
 from pgtorch.sampling.sums import Tally
 from pgtorch.sampling.trajectories import Generators, draw_seeds
-from pgtorch.scale import norm
-from pgtorch.values import differential_values, state_values
 
 #: Each kind of critic, with its learning rate for whole episodes and for a rollout.
 _RATES = {"table": (0.5, 0.1), "linear": (0.5, 0.1), "mlp": (0.03, 0.003), "action": (0.5, 0.1)}
@@ -55,6 +50,16 @@ class Member:
     earned: Array  # in each stream's episode so far, discounted
     center: float = 0.0
     real: RealStreams | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"streams": self.streams, "earned": self.earned, "center": self.center}
+        return {"critic": self.critic.state_dict()} | own | ({"episodes": self.real.episodes} if self.real else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.critic.load_state_dict(state["critic"])
+        self.streams, self.earned, self.center = state["streams"], state["earned"], state["center"]
+        if self.real:
+            self.real.replay(state["episodes"], self.streams)
 
 
 class ActorCritic:
@@ -103,13 +108,11 @@ class ActorCritic:
         members = self.members_for(mdp, pi.shape, trace, generator)
         sizes: Any = members[0].real or mdp
         policies = trace.rows(plain_policies(sizes, pi)) if self.make_env else trace.policies(mdp, pi)
-        acting, ratios = behaviour_of(
-            sizes, pi, behaviour_named(self.behavior, np.ones(pi.shape[-2:]) if mdp is None else mdp.mask), trace
-        )
+        allowed = np.ones(pi.shape[-2:]) if mdp is None else mdp.mask
+        acting, ratios = behaviour_of(sizes, pi, behaviour_named(self.behavior, allowed), trace)
         sums, totals, samples = np.zeros((*policies.shape, 2)), np.zeros((len(members), 3)), []
-        self._error = (
-            None if mdp is None or len(members) > 1 else critic_error(mdp, pi, metric, self.values(members[0], pi))
-        )
+        is_judged = mdp is not None and len(members) == 1
+        self._error = critic_error(mdp, pi, metric, self.values(members[0], pi)) if is_judged else None
         if not self.rollout:  # whole episodes owe nothing to earlier calls
             for member, seed in zip(members, draw_seeds(generator, len(members))[:, 0].tolist(), strict=True):
                 member.streams = new_streams(seed, self.episodes)
@@ -131,21 +134,16 @@ class ActorCritic:
 
     def as_estimate(self, objective: Tensor) -> Estimate:
         found = estimate_from(self._tally, self._pi, objective)
-        return replace(
-            found, samples=self._samples, logged=found.logged | ({"critic_error": self._error} if self._error else {})
-        )
+        logged = {"critic_error": self._error} if self._error else {}
+        return replace(found, samples=self._samples, logged=found.logged | logged)
 
     def _play(self, mdp: Any, member: Member, acting: Array, trace: Trace, index: int, pi: Tensor) -> Steps:
         if member.real:
             check_own_start(trace)
             return member.real.play(acting, member.streams, self.rollout, trace)
         task, start = trace.task(mdp, trace.returns.batch(pi))
-        return from_model(
-            rules_of(task, start[index % len(start)], trace.horizon),
-            np.ascontiguousarray(acting),
-            member.streams,
-            self.rollout,
-        )
+        rules = rules_of(task, start[index % len(start)], trace.horizon)
+        return from_model(rules, np.ascontiguousarray(acting), member.streams, self.rollout)
 
     def values(self, member: Member, pi: Any) -> Array:
         """The critic's V for each row of `pi`."""
@@ -162,10 +160,8 @@ class ActorCritic:
         at_the_end = steps.time == trace.horizon - 1
         later = np.append(values, 0.0)[steps.following]
         later[at_the_end] = np.append(values_at_the_cut(trace, values, n_states), 0.0)[steps.following[at_the_end]]
-        errors, advantages = (
-            steps.reward - member.center + returns.gamma * later - values[steps.state],
-            np.empty(len(ratio)),
-        )
+        errors = steps.reward - member.center + returns.gamma * later - values[steps.state]
+        advantages = np.empty(len(ratio))
         trace_back(errors, trace.decay * ratio, steps.last, advantages)
         if not np.isfinite(advantages.sum()):
             raise RunError("training diverged: the critic is not finite. Lower critic_lr.")
@@ -196,25 +192,24 @@ class ActorCritic:
 
     def members_for(self, mdp: Any, shape: tuple[int, ...], trace: Trace, generator: Generators) -> list[Member]:
         """An agent for each policy of that shape."""
-        rows = trace.tables * shape[-2]
-        count = math.prod(shape[:-1]) // rows
+        count = math.prod(shape[:-2]) // trace.tables
         if not self.members:
             if mdp is None and self.make_env is None:
                 raise InputError("with no model, ActorCritic needs make_env.")
             seeds = [0] * count if self._loaded else draw_seeds(generator, count)[:, 0].tolist()
             self.members = [self._new_member(mdp, shape, trace, seed) for seed in seeds]
-            self._restore()
-        if len(self.members) != count or len(self.members[0].critic.values) != rows * (
-            shape[-1] if self.critic == "action" else 1
-        ):
+            for member, state in zip(self.members, self._loaded, strict=False):
+                member.load_state_dict(state)
+            self._loaded = []
+        if len(self.members) != count or len(self.members[0].critic.values) != self._critic_size(shape, trace):
             raise InputError("this estimator has learned a critic for a policy of another shape. Make a new one.")
         return self.members
 
+    def _critic_size(self, shape: tuple[int, ...], trace: Trace) -> int:
+        return trace.tables * shape[-2] * (shape[-1] if self.critic == "action" else 1)
+
     def _new_member(self, mdp: Any, shape: tuple[int, ...], trace: Trace, seed: int) -> Member:
-        critic, lr = (
-            TableCritic(self.critic_lr, trace.tables * shape[-2] * (shape[-1] if self.critic == "action" else 1)),
-            self.critic_lr,
-        )
+        critic = TableCritic(lr := self.critic_lr, self._critic_size(shape, trace))
         if self.critic in ("linear", "mlp"):
             features = np.tile(state_features(mdp, shape[-2]), (trace.tables, 1))
             critic = LinearCritic(lr, features) if self.critic == "linear" else NetworkCritic(lr, features, seed)
@@ -222,28 +217,11 @@ class ActorCritic:
         return Member(critic, new_streams(seed, self.episodes), np.zeros(self.episodes), real=real)
 
     def state_dict(self) -> dict[str, Any]:
-        states = [
-            {
-                "critic": member.critic.state_dict(),
-                "streams": member.streams,
-                "earned": member.earned,
-                "center": member.center,
-            }
-            | ({"episodes": member.real.episodes} if member.real else {})
-            for member in self.members
-        ]
+        states = [member.state_dict() for member in self.members]
         return {"members": states or self._loaded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.members, self._loaded = [], copy.deepcopy(state["members"])
-
-    def _restore(self) -> None:
-        for member, state in zip(self.members, self._loaded, strict=False):
-            member.critic.load_state_dict(state["critic"])
-            member.streams, member.earned, member.center = state["streams"], state["earned"], state["center"]
-            if member.real:
-                member.real.replay(state["episodes"], member.streams)
-        self._loaded = []
 
 
 def behaviour_named(behavior: Any, allowed: Array) -> Any:
@@ -252,30 +230,3 @@ def behaviour_named(behavior: Any, allowed: Array) -> Any:
     if behavior != "uniform":
         raise InputError(f"behavior must be probabilities [S, A] or uniform, not {behavior!r}.")
     return allowed / allowed.sum(-1, keepdims=True)
-
-
-def critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Array) -> Callable[[], float] | None:
-    """The root-mean-square error of a critic's `values` where the policy goes. It needs a solve, so it is put off."""
-    returns = returns_of(metric)
-    return (
-        None
-        if returns.time_limit
-        else partial(_critic_error, mdp, pi.detach().reshape(pi.shape[-2:]).clone(), metric, values)
-    )
-
-
-def _critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Array) -> float:
-    returns, pi = returns_of(metric), pi.double().cpu()
-    if returns.entropy:
-        mdp = mdp.replace(rewards=mdp.mean_rewards + returns.entropy * entropies(pi).numpy()[:, None])
-    try:
-        errors = (
-            values
-            - (differential_values(mdp, pi) if returns.long_run else state_values(mdp, pi, returns.gamma)).numpy()
-        )
-        shares = occupancy(mdp, pi, metric).numpy()
-    except InputError:  # with γ = 1, some state has no value
-        return math.nan
-    shares = shares / shares.sum()
-    errors -= returns.long_run * (shares @ errors)  # differential values are learned up to a constant
-    return float(norm(np.sqrt(shares) * errors))

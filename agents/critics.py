@@ -1,14 +1,24 @@
 """Critics that learn. Each has `values` [S], and moves them towards their λ-returns by a semi-gradient."""
 
 import copy
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.adam import Adam
+from pgtorch.entropy import entropies
+from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
+from pgtorch.objectives.protocol import Objective, occupancy, returns_of
 from pgtorch.policies import MLPPolicy, trainable
+from pgtorch.scale import norm
+from pgtorch.values import differential_values, state_values
 
 
 def _means(index: Array, errors: Array, size: int) -> tuple[Array, Array]:
@@ -71,3 +81,25 @@ class NetworkCritic(TableCritic):
         super().load_state_dict(state)
         self.network.load_state_dict(state["network"])
         self.adam.load_state_dict(copy.deepcopy(state["adam"]))
+
+
+def critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Array) -> Callable[[], float] | None:
+    """The root-mean-square error of a critic's `values` where the policy goes. It needs a solve, so it is put off."""
+    if returns_of(metric).time_limit:
+        return None
+    return partial(_critic_error, mdp, pi.detach().reshape(pi.shape[-2:]).clone(), metric, values)
+
+
+def _critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Array) -> float:
+    returns, pi = returns_of(metric), pi.double().cpu()
+    if returns.entropy:
+        mdp = mdp.replace(rewards=mdp.mean_rewards + returns.entropy * entropies(pi).numpy()[:, None])
+    try:
+        truth = differential_values(mdp, pi) if returns.long_run else state_values(mdp, pi, returns.gamma)
+        shares = occupancy(mdp, pi, metric).numpy()
+    except InputError:  # with γ = 1, some state has no value
+        return math.nan
+    errors, shares = values - truth.numpy(), shares / shares.sum()
+    if returns.long_run:  # differential values are learned up to a constant
+        errors -= shares @ errors
+    return float(norm(np.sqrt(shares) * errors))

@@ -28,4 +28,8 @@ def check_finite(tensor: Tensor, name: str, number: int) -> None:
     if not isinstance(tensor, Tensor):
         raise InputError(f"the {name} must give a tensor, not {type(tensor).__name__}.")
     if not math.isfinite(tensor.detach().sum().item()):
-        raise RunError(f"training diverged: the {name} at update {number} is not finite. Lower the learning rate.")
+        raise diverged(name, number)
+
+
+def diverged(name: str, number: int) -> RunError:
+    return RunError(f"training diverged: the {name} at update {number} is not finite. Lower the learning rate.")

@@ -63,9 +63,8 @@ class NaturalGradient:
             direction = direction - entropy * (finite - (record.pi * finite).sum(-1, True))
         logits += (rate * direction).clamp(-self.max_change, self.max_change)
         if self.max_range < math.inf:
-            logits -= (logits if policy.allowed is None else logits.masked_fill(~policy.allowed, -math.inf)).amax(
-                -1, True
-            )
+            usable = logits if policy.allowed is None else logits.masked_fill(~policy.allowed, -math.inf)
+            logits -= usable.amax(-1, True)
             logits.copy_(torch.where(logits.isinf(), logits, logits.clamp(min=-self.max_range)))
 
     def _step_module(self, policy: nn.Module, record: Record, rate: float, shares: Tensor) -> None:

@@ -80,13 +80,8 @@ class CompiledUpdate:
                 return np.full((len(logits), n_states, *shape), np.nan)
 
         logits, pi, gradient = (arrays(tensor, n_actions) for tensor in (policy.logits, record.pi, record.gradient))
-        parts = (
-            pi,
-            gradient,
-            exact_or_nan("advantages", n_actions),
-            exact_or_nan("occupancy"),
-            self.memory_for(logits.shape),
-        )
+        advantages, occupancy = exact_or_nan("advantages", n_actions), exact_or_nan("occupancy")
+        parts = pi, gradient, advantages, occupancy, self.memory_for(logits.shape)
         for own, *rest in zip(logits, *parts, strict=True):
             self.apply(own, Step(record.update, *rest))
         policy.logits.data.copy_(torch.from_numpy(logits).view_as(policy.logits))
@@ -105,11 +100,8 @@ def _compile(rule: Any) -> Any:
         compiled = numba.njit((_TABLE, _STEP), nogil=True, boundscheck=True, error_model="numpy")(rule)
     except Exception as error:  # Numba has several families of errors
         lines = [line for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines() if line.strip(" \t")]
-        cause = (
-            next((line for line in lines if not line.startswith("Failed in")), type(error).__name__)
-            .strip()
-            .rstrip(":.")
-        )
+        causes = (line.strip().rstrip(":.") for line in lines if not line.startswith("Failed in"))
+        cause = next(causes, type(error).__name__)
         place = re.findall(rf'{re.escape(os.path.basename(rule.__code__.co_filename))}", line (\d+)', "\n".join(lines))
         where = f"{rule.__code__.co_filename}, line {place[0] if place else rule.__code__.co_firstlineno}"
         raise InputError(f"Numba cannot compile the rule {rule.__name__} ({where}): {cause[:200]}.") from None

@@ -15,6 +15,7 @@ from torch import nn
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.adam import Adam
 from pgtorch.agents.record import Record
+from pgtorch.checks import in_form_of
 from pgtorch.entropy import log_policy
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.objectives.protocol import returns_or_plain
@@ -49,9 +50,8 @@ class PPO:
         visits = np.bincount(pairs // old.shape[1], weights, len(old))[:, None]
         for _ in range(self.epochs):
             part = random.permutation(len(pairs)) % parts if parts > 1 else 0
-            for sums in np.bincount(part * 2 * old.size + slots, terms, parts * 2 * old.size).reshape(
-                parts, *old.shape, 2
-            ):
+            minibatches = np.bincount(part * 2 * old.size + slots, terms, parts * 2 * old.size)
+            for sums in minibatches.reshape(parts, *old.shape, 2):
                 policy.zero_grad()
                 with torch.enable_grad():
                     pi = policy()
@@ -60,7 +60,7 @@ class PPO:
                 slope = (rising * sums[..., 0] + falling * sums[..., 1]) / np.where(old > 0, old, 1)
                 if entropy:
                     slope -= entropy * visits * log_policy(new).numpy()
-                pi.backward(torch.from_numpy(slope).reshape(pi.shape).to(pi.dtype).to(pi.device))
+                pi.backward(in_form_of(pi, slope.reshape(pi.shape)))
                 self._adam.step()
         self._log(record, policy().double().numpy(force=True).reshape(old.shape), old, pairs, weights)
 
@@ -71,12 +71,8 @@ class PPO:
         """The pair, advantage and weight of each term."""
         if (samples := record.samples) is None:
             record.check_advantages("PPO")
-            weights = record.occupancy.double().numpy(force=True).reshape(-1, 1) * old
-            pairs, advantages, weights = (
-                np.arange(old.size),
-                record.advantages.double().numpy(force=True).ravel(),
-                weights.ravel(),
-            )
+            pairs, advantages = np.arange(old.size), record.advantages.double().numpy(force=True).ravel()
+            weights = (record.occupancy.double().numpy(force=True).reshape(-1, 1) * old).ravel()
         elif not all(hasattr(samples, name) for name in ("states", "actions", "advantages")):
             raise InputError("PPO needs samples that have states, actions and advantages.")
         else:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.checks import as_tensor
+from pgtorch.checks import as_tensor, in_form_of
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.protocol import Estimate
 from pgtorch.estimators.reinforce import TRACE_DECAY
@@ -24,13 +24,10 @@ def estimate_from(tally: Tally, pi: Tensor, objective: Tensor) -> Estimate:
     tried = tally.visits > 0
     q, shares = tally.returns / np.maximum(tally.visits, 1e-300), pi.numpy(force=True).reshape(tried.shape) * tried
     mean = (shares * q).sum(-1, keepdims=True) / np.maximum(shares.sum(-1, keepdims=True), 1e-300)
-    advantages, occupancy = (
-        torch.from_numpy(part.reshape(shape)).to(pi.dtype).to(pi.device)
-        for part, shape in ((tried * (q - mean), pi.shape), (tally.visits.sum(-1), pi.shape[:-1]))
-    )
-    return Estimate(
-        objective, int(tally.steps.sum()), advantages, occupancy, logged={"cut_share": float(tally.cut.mean())}
-    )
+    advantages = in_form_of(pi, np.reshape(tried * (q - mean), pi.shape))
+    occupancy = in_form_of(pi, tally.visits.sum(-1).reshape(pi.shape[:-1]))
+    logged = {"cut_share": float(tally.cut.mean())}
+    return Estimate(objective, int(tally.steps.sum()), advantages, occupancy, logged=logged)
 
 
 class Reinforce:

@@ -80,18 +80,11 @@ class EnvReinforce(Reinforce):
             for pairs, rewards, last in self._play(policies[member].numpy(), trace, seed):
                 paid = rewards + bonuses[member, pairs // self.n_actions]
                 credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, center.flat[member], final)
-                total = credit_steps(
-                    credit,
-                    np.arange(len(pairs)),
-                    last if len(pairs) == trace.horizon else -1,
-                    sums[member].reshape(-1, 2),
-                )
-                # The long run is a mean over steps, of which a truncated trajectory has fewer.
-                totals[member] += (
-                    total * (trace.horizon / len(pairs) if returns.long_run else 1),
-                    len(pairs),
-                    last >= 0,
-                )
+                final_state = last if len(pairs) == trace.horizon else -1
+                total = credit_steps(credit, np.arange(len(pairs)), final_state, sums[member].reshape(-1, 2))
+                if returns.long_run:  # a mean over steps, of which a truncated trajectory has fewer
+                    total *= trace.horizon / len(pairs)
+                totals[member] += total, len(pairs), last >= 0
         return Tally.of(sums, totals, self.episodes, trace.weight)
 
     def _play(self, pi: Array, trace: Trace, seed: int) -> Iterator[tuple[Array, Array, int]]:

@@ -16,7 +16,7 @@ from pgtorch.agents.compiled import updates
 from pgtorch.agents.compiled.rules import NATURAL, NONE, Step
 from pgtorch.agents.compiled.sources import Source, options_of, source_for
 from pgtorch.agents.compiled.stretch import RAISED, SUPPLIED, Members
-from pgtorch.agents.learner import Learner, check_finite
+from pgtorch.agents.learner import Learner, check_finite, diverged
 from pgtorch.agents.record import Record
 from pgtorch.errors import RunError
 from pgtorch.estimators.protocol import Estimate
@@ -65,12 +65,10 @@ class Compiled:
             return None
         allowed: Any = first.policy.allowed
         returns = returns_of(first.metric)
-        if (
-            shape[-2:] != mdp.mask.shape
-            or not shape.numel()
-            or not isinstance(returns.weights, str | int | list | tuple)
-        ):
-            return None  # weights in an array or a tensor may change as it runs
+        if shape[-2:] != mdp.mask.shape or not shape.numel():
+            return None
+        if not isinstance(returns.weights, str | int | list | tuple):  # an array or a tensor may change as it runs
+            return None
         if mdp.masked != (allowed is not None) or (mdp.masked and not np.array_equal(allowed, mdp.mask)):
             return None
         self.views: dict[int, tuple[object, Array]] = {}
@@ -143,9 +141,7 @@ class Compiled:
             raise RunError(f"the rule raised an error at update {number}.")
         check_finite(torch.from_numpy(pi), "policy", number)
         if not self.source or not self.source.is_exact:
-            raise RunError(
-                f"training diverged: the estimate at update {number} is not finite. Lower the learning rate."
-            )
+            raise diverged("estimate", number)
         metric = learner.metric
         if not returns_of(metric).long_run:
             metric = replace(metric, weights=members.by_state[member, 0])  # type: ignore[type-var]

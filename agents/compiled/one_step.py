@@ -33,12 +33,8 @@ def run_steps(agent: OneStep, members: Members, first: int, stop: int, end: int,
     n, gamma, pi = members.logits.shape[2], agent.gamma, at(chances, 0)
     for member in range(first, stop):
         stream, values, numbers = at(agent.streams, 8 * member), at(agent.values[member], 0), agent.numbers[member]
-        logits, rate, center, earned = (
-            at(members.logits[member], 0),
-            members.options[member, 0] * agent.weight,
-            numbers[0],
-            numbers[1],
-        )
+        logits, rate = at(members.logits[member], 0), members.options[member, 0] * agent.weight
+        center, earned = numbers[0], numbers[1]
         for update in range(members.progress[member, 0], end):
             state = begin(agent.rules, stream)
             row, time, top, total = at(logits, state * n), stream[TIME], -np.inf, 0.0
@@ -61,17 +57,11 @@ def run_steps(agent: OneStep, members: Members, first: int, stop: int, end: int,
             if update == end - 1:  # what its record needs
                 for entry in range(members.logits[member].size):
                     at(members.found[member], entry)[0] = logits[entry]
-                numbers[2], numbers[3], numbers[4], numbers[5], numbers[6] = (
-                    state,
-                    action,
-                    error,
-                    agent.fades[time],
-                    values[state],
-                )
+                numbers[2], numbers[3] = state, action
+                numbers[4], numbers[5], numbers[6] = error, agent.fades[time], values[state]
                 numbers[7] = following >= 0 and time == agent.rules.horizon - 1
-                members.value[member] = (
-                    agent.weight * reward if agent.long_run else earned + agent.discounts[time] * gamma * later
-                )
+                rest = agent.discounts[time] * gamma * later
+                members.value[member] = agent.weight * reward if agent.long_run else earned + rest
             values[state] += agent.critic_lr * error
             center += agent.center_lr * error
             step = rate * at(agent.fades, time)[0] * error

@@ -1,6 +1,7 @@
 """The estimators that a kernel can stand in for, and their state on the way in and out."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 
 from pgtorch._runtime.compiled import Array, specialised
 from pgtorch._runtime.lanes import WIDTH
-from pgtorch.agents.actor_critic import ActorCritic, Samples, critic_error
+from pgtorch.agents.actor_critic import ActorCritic, Samples
 from pgtorch.agents.compiled.abreast import run_abreast
 from pgtorch.agents.compiled.exact import ByTape, exact_source
 from pgtorch.agents.compiled.one_step import OneStep, run_steps
 from pgtorch.agents.compiled.rules import SGD
 from pgtorch.agents.compiled.sampled import BySampling
 from pgtorch.agents.compiled.stretch import Members, run_stretch
+from pgtorch.agents.critics import critic_error
 from pgtorch.agents.experience import rules_of
 from pgtorch.agents.learner import Learner
 from pgtorch.agents.sampled import Reinforce
@@ -121,19 +123,20 @@ class _Stepping(Source):
     is_exact = False
 
     def __init__(self, mdp: TabularMDP, agent: ActorCritic, trace: Trace, members: Members) -> None:
-        self.mdp, self.trace, self.members, returns, size = mdp, trace, members, trace.returns, len(members.value)
-        rules = rules_of(returns.task(mdp), members.by_state[0, 0], trace.horizon)
+        self.mdp, self.trace, self.members = mdp, trace, members
+        returns, size = trace.returns, len(members.value)
         kernel = OneStep(
-            *(
-                rules,
-                trace.fades(),
-                returns.gamma ** np.arange(trace.horizon),
-                returns.gamma,
-                returns.scale,
-                returns.long_run,
-            ),
-            *(agent.critic_lr, returns.long_run * agent.center_lr),
-            *(np.zeros((size, 8), np.int64), np.empty((size, mdp.n_states)), np.zeros((size, 8))),
+            rules=rules_of(returns.task(mdp), members.by_state[0, 0], trace.horizon),
+            fades=trace.fades(),
+            discounts=returns.gamma ** np.arange(trace.horizon),
+            gamma=returns.gamma,
+            weight=returns.scale,
+            long_run=returns.long_run,
+            critic_lr=agent.critic_lr,
+            center_lr=agent.center_lr if returns.long_run else 0.0,
+            streams=np.zeros((size, 8), np.int64),
+            values=np.empty((size, mdp.n_states)),
+            numbers=np.zeros((size, 8)),
         )
         super().__init__(kernel, mdp.n_actions, 50)
 
@@ -156,17 +159,15 @@ class _Stepping(Source):
         learner.env_steps += self.count - 1
         (pi, gradient, advantages), occupancy = self.members.found[index], self.members.by_state[index, 1]
         softmax_rows(pi.copy(), self.members.allowed, pi)
-        gradient[:], advantages[:], occupancy[:], values = 0, 0, 0, own.critic.values.copy()
-        occupancy[int(state)], values[int(state)] = kernel.weight * fade, before
-        gradient[int(state)] = kernel.weight * fade * error * ((np.arange(pi.shape[1]) == action) - pi[int(state)])
-        samples = Samples(
-            *map(torch.tensor, map(np.atleast_1d, (int(state), int(action), error, kernel.weight * fade)))
-        )
-        logged = {
-            "cut_share": cut,
-            "critic_error": critic_error(self.mdp, torch.from_numpy(pi), learner.metric, values),
-        }
-        return {"env_steps": 1, "samples": samples, "logged": logged}
+        state, action, weight = int(state), int(action), kernel.weight * fade
+        gradient[:] = advantages[:] = occupancy[:] = 0
+        gradient[state] = weight * error * ((np.arange(pi.shape[1]) == action) - pi[state])
+        occupancy[state] = weight
+        values = own.critic.values.copy()
+        values[state] = before
+        samples = Samples(*(torch.from_numpy(np.array([part])) for part in (state, action, error, weight)))
+        judged = critic_error(self.mdp, torch.from_numpy(pi), learner.metric, values)
+        return {"env_steps": 1, "samples": samples, "logged": {"cut_share": cut, "critic_error": judged}}
 
 
 def _work(mdp: TabularMDP, estimator: Reinforce, trace: Trace) -> float:
@@ -176,13 +177,7 @@ def _work(mdp: TabularMDP, estimator: Reinforce, trace: Trace) -> float:
 def options_of(estimator: Any) -> tuple[Any, ...] | None:
     """What decides an estimator's source; None if it has none."""
     if type(estimator) is Reinforce:
-        return (
-            estimator.episodes,
-            estimator.horizon,
-            estimator.trace_decay,
-            estimator.baseline,
-            estimator.discount_steps,
-        )
+        return attrgetter("episodes", "horizon", "trace_decay", "baseline", "discount_steps")(estimator)
     if type(estimator) is ActorCritic and (estimator.episodes, estimator.rollout, estimator.critic) == (1, 1, "table"):
         on_the_model = estimator.behavior is None and estimator.make_env is None
         return (estimator.horizon, estimator.critic_lr, estimator.discount_steps) if on_the_model else None

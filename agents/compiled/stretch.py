@@ -59,11 +59,8 @@ def run_stretch(source: Any, members: Members, rule: int, first: int, stop: int,
     allowed, entropy = members.allowed, members.entropy
     for member in range(first, stop):
         logits, found, memory = members.logits[member], members.found[member], members.memory[member]
-        weights, occupancy, bonus = (
-            members.by_state[member, 0],
-            members.by_state[member, 1],
-            members.by_state[member, 2],
-        )
+        by_state = members.by_state[member]
+        weights, occupancy, bonus = by_state[0], by_state[1], by_state[2]
         options, update, status = members.options[member], members.progress[member, 0], members.progress[member, 1]
         value = members.value[member]
         while update < end:
