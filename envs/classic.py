@@ -111,14 +111,8 @@ def gambler(heads: float = 0.4, goal: int = 100, render_mode: str | None = None)
     over = capital % goal == 0
     following = np.where(over, capital, capital + (action + 1) * (2 * won - 1))
     kept = over | (action < np.minimum(capital, goal - capital))
-    columns = (
-        capital,
-        action,
-        np.where(won, heads, 1 - heads),
-        following,
-        ~over & (following == goal),
-        following % goal == 0,
-    )
+    chance, reward = np.where(won, heads, 1 - heads), ~over & (following == goal)
+    columns = capital, action, chance, following, reward, following % goal == 0
     mdp = TabularMDP.from_outcomes(*(column[kept] for column in columns), np.eye(1, goal + 1, goal // 2)[0], "listed")  # type: ignore[call-arg]
     mdp.captions = "capital", "stake − 1"
     return TabularEnv(mdp, render_mode)

@@ -61,12 +61,8 @@ def resolve(layout: str | Sequence[str] | Layout, size: int | None, seed: int | 
     if isinstance(layout, Layout):
         return layout
     if isinstance(layout, str):
-        if (
-            layout not in _NAMED
-            and legend is None
-            and re.fullmatch(r"[\w-]+", layout)
-            and set(layout.upper()) - set(CELLS)
-        ):
+        is_name = legend is None and re.fullmatch(r"[\w-]+", layout) and set(layout.upper()) - set(CELLS)
+        if is_name and layout not in _NAMED:
             raise InputError(f"unknown layout {layout!r}. Use {', '.join(_NAMED)}, maze, or rows of text like S.#/..G")
         layout = _NAMED.get(layout) or layout.split("/")
     if not isinstance(layout, Sequence) or not all(isinstance(row, str) for row in layout):

@@ -34,11 +34,8 @@ def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
         arrays.update(grid_rows=mdp.grid.rows, grid_moves=mdp.grid.moves)
     if mdp.features is not None:
         arrays.update(features=mdp.features)
-    if (
-        isinstance(shown := mdp.observations, np.ndarray)
-        and shown.dtype != object
-        and not np.array_equal(shown, range(mdp.n_states))
-    ):
+    shown = mdp.observations
+    if isinstance(shown, np.ndarray) and shown.dtype != object and not np.array_equal(shown, range(mdp.n_states)):
         arrays.update(observations=shown)
     arrays |= {kind: names for kind in _NAMES if (names := getattr(mdp, kind))}
     if mdp.masked:
@@ -68,9 +65,8 @@ def read_arrays(path: Path) -> TabularMDP:
 def _unpacked_size(archive: zipfile.ZipFile, name: str) -> int:
     with archive.open(name) as member:
         first = np.lib.format.read_magic(member) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-            member
-        )
+        read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(member)
     if dtype.hasobject:
         raise InputError(
             f"{name.removesuffix('.npy')} holds Python objects, which are never unpickled. Save plain arrays."
@@ -82,9 +78,8 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
     extras = {name: arrays.pop(name) for name in _EXTRAS if name in arrays}
     allowed = extras["allowed"][()] if "allowed" in extras else None
     if set(_ARRAYS[:2]) <= set(arrays) <= set(_ARRAYS):
-        mdp = TabularMDP.from_arrays(
-            **arrays, allowed=allowed, order=str(extras["order"]) if "order" in extras else None
-        )
+        order = str(extras["order"]) if "order" in extras else None
+        mdp = TabularMDP.from_arrays(**arrays, allowed=allowed, order=order)
     elif set(arrays) == set(_OUTCOMES):
         mdp = TabularMDP.from_outcomes(**arrays, allowed=allowed)
     else:

@@ -57,13 +57,8 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[int, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated = step(self.env, action)
-        return (
-            self.numbers.get(self.key(observation), 0 if terminated else self.other),
-            reward,
-            terminated,
-            truncated,
-            {},
-        )
+        state = self.numbers.get(self.key(observation), 0 if terminated else self.other)  # nothing follows an end
+        return state, reward, terminated, truncated, {}
 
 
 def _ranges(space: Any) -> list[range] | None:
@@ -73,10 +68,8 @@ def _ranges(space: Any) -> list[range] | None:
     if isinstance(space, spaces.MultiDiscrete):
         return list(map(range, space.start.ravel().tolist(), (space.start + space.nvec).ravel().tolist()))
     if isinstance(space, spaces.Box) and space.dtype.kind in "iub":
-        return [
-            range(low, high + 1)
-            for low, high in zip(space.low.ravel().tolist(), space.high.ravel().tolist(), strict=True)
-        ]
+        lows, highs = space.low.ravel().tolist(), space.high.ravel().tolist()
+        return [range(low, high + 1) for low, high in zip(lows, highs, strict=True)]
     return None
 
 
@@ -86,9 +79,8 @@ def _all_keys(space: Any) -> list[Hashable] | None:
         return list(range(space.start, space.start + space.n)) if space.n <= _MOST_LISTED else None
     parts: Any = _ranges(space)
     if isinstance(space, spaces.Tuple | spaces.Dict):
-        parts = list(
-            map(_all_keys, space if isinstance(space, spaces.Tuple) else (space[name] for name in sorted(space)))
-        )
+        members = space if isinstance(space, spaces.Tuple) else [space[name] for name in sorted(space)]
+        parts = list(map(_all_keys, members))
     if parts is None or None in parts:
         return None
     size = math.prod(part.stop - part.start if isinstance(part, range) else len(part) for part in parts)

@@ -82,15 +82,13 @@ def _made_world(source: Any, initial: Any) -> tuple[TabularMDP | None, str]:
     table, initial = getattr(inner, "P", source), getattr(inner, "isd", None) if initial is None else initial
     if not isinstance(table, Mapping | list | tuple):
         raise InputError(
-            f"a world is a Gymnasium id, an environment, a table P[s][a] or a file's name, not "
-            f"{type(source).__name__}. "
-            "For arrays, use TabularMDP.from_arrays."
+            "a world is a Gymnasium id, an environment, a table P[s][a] or a file's name, not "
+            f"{type(source).__name__}. For arrays, use TabularMDP.from_arrays."
         )
-    shape = shape_of(table)
-    note = "A table P does not say where episodes start, so they start in state 0. Pass `initial` to choose."
-    return mdp_of_table(table, shape, (0, 0), as_start(0 if initial is None else initial, shape[0])), note * (
-        initial is None
-    )
+    shape, note = shape_of(table), ""
+    if initial is None:
+        note = "A table P does not say where episodes start, so they start in state 0. Pass `initial` to choose."
+    return mdp_of_table(table, shape, (0, 0), as_start(0 if initial is None else initial, shape[0])), note
 
 
 def _starting(mdp: TabularMDP, initial: Any) -> TabularMDP:
@@ -129,7 +127,7 @@ def _read_file(name: str, kwargs: dict[str, Any], initial: Any) -> tuple[Tabular
         _warn_if_nothing_pays(mdp, name, "")
         first = int(mdp.table.initial.argmax())
         start = f" It starts in state {mdp.state_names[first] if mdp.state_names else first}; `initial` changes that."
-        return mdp, note + start * (initial is None)
+        return mdp, note + start if initial is None else note
     if "layout" in kwargs:
         raise InputError(f"{name} is the layout, so env_kwargs cannot give another.")
     layout = read_layout(text, name, kwargs.pop("legend", None))

@@ -40,23 +40,19 @@ class Header(NamedTuple):
 
 def _column(cell: str) -> str | None:
     plain = re.sub(r"[^a-z0-9'+]", "", re.sub(r"[’′]", "'", cell.lower()))
-    return _COLUMNS.get(plain) or _COLUMNS.get(
-        re.sub(r"[^a-z]", "", re.sub(r"\(.*\)|\[.*\]", "", cell.lower())) * (len(cell) > 4)
-    )
+    without_units = re.sub(r"[^a-z]", "", re.sub(r"\(.*\)|\[.*\]", "", cell.lower()))
+    return _COLUMNS.get(plain) or (_COLUMNS.get(without_units) if len(cell) > 4 else None)
 
 
 def find_header(text: str) -> Header | None:
     """A line near the top that names a state, an action and one more column. No map has one."""
     for number, line in enumerate(text[:20_000].splitlines()[:20], 1):
         for delimiter in ",;\t|":
-            cells = [
-                cell.strip()
-                for cell in next(csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
-            ]
+            row = next(csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
+            cells = [cell.strip() for cell in row]
             names = list(map(_column, cells))
-            if {"state", "action"} <= set(names) and len(set(names) - {None}) >= 4 - any(
-                len(cell) > 2 for cell in cells
-            ):
+            enough = 3 if any(len(cell) > 2 for cell in cells) else 4  # single letters might be a map's tokens
+            if {"state", "action"} <= set(names) and len(set(names) - {None}) >= enough:
                 return Header(number, delimiter, cells, names)
     return None
 
@@ -87,16 +83,10 @@ class _Table:
         if not self.lines:
             raise InputError(f"{source} has a header, but no transitions.")
         self.columns = {name: list(map(str.strip, cells[k::width])) for k, name in enumerate(header.names) if name}
-        for k, title in enumerate(header.cells):
-            if (
-                not title
-                and k > max(map(header.names.index, known))
-                and any(spilt := list(map(str.strip, cells[k::width])))
-            ):
-                raise self.error(
-                    next(row for row, cell in enumerate(spilt) if cell),
-                    "this row goes on past the header's last column",
-                )
+        for k in range(max(map(header.names.index, known)) + 1, width):
+            spilt = [row for row, cell in enumerate(cells[k::width]) if cell.strip()]
+            if spilt and not header.cells[k]:
+                raise self.error(spilt[0], "this row goes on past the header's last column")
 
     def error(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.source}, line {self.lines[row]}: {problem}.")
@@ -108,9 +98,8 @@ class _Table:
             try:
                 meanings[cell] = meaning(cell)
             except ValueError as error:
-                raise self.error(
-                    column.index(cell), f"the {name} is {repr(cell[:30]) if cell else 'missing'}: {error}"
-                ) from None
+                found = repr(cell[:30]) if cell else "missing"
+                raise self.error(column.index(cell), f"the {name} is {found}: {error}") from None
         return np.array(list(map(meanings.__getitem__, column)))
 
     def numbers(self) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from pgtorch.errors import InputError, check_count
+from pgtorch.errors import InputError, check_count, first_few
 from pgtorch.mdp import Grid, TabularMDP
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
@@ -36,9 +36,8 @@ def check_interface(env: Env) -> None:
         if not hasattr(env, name):
             raise InputError(f"it has no {name}.")
     discrete(env.action_space, "actions")
-    if not any(
-        p.name == "seed" or p.kind is p.VAR_KEYWORD for p in inspect.signature(env.unwrapped.reset).parameters.values()
-    ):
+    parameters = inspect.signature(env.unwrapped.reset).parameters.values()
+    if not any(parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         raise InputError("its `reset` takes no seed. Gymnasium's is reset(self, *, seed=None, options=None).")
     first = env.reset(seed=0)
     if not (isinstance(first, tuple) and isinstance(first[-1], dict)):
@@ -101,9 +100,8 @@ def mdp_of_table(table: Any, shape: tuple[int, int], firsts: tuple[int, int], in
             for a, listed in _entries(rows[s], firsts[1]):
                 for chance, following, reward, ends in listed:
                     state = float(following) - firsts[0]
-                    outcomes.append(
-                        (s, a, float(chance), s if ends and not 0 <= state < shape[0] else state, float(reward), ends)
-                    )
+                    state = s if ends and not 0 <= state < shape[0] else state  # an end may name no state
+                    outcomes.append((s, a, float(chance), state, float(reward), ends))
                     allowed[s, a] = True
         except (LookupError, TypeError, ValueError):
             raise NoModel(f"P[{s}][a] is not a list of (probability, next state, reward, terminated).") from None
@@ -132,9 +130,7 @@ def as_start(initial: Any, n_states: int, names: tuple[str, ...] | None = None) 
         return initial
     if names is not None:
         if str(initial) not in names:
-            raise InputError(
-                f"initial is {initial!r}, but the states are {', '.join(names[:10])}{', …' * (n_states > 10)}."
-            )
+            raise InputError(f"initial is {initial!r}, but the states are {first_few(names, 10)}.")
         initial = names.index(str(initial))
     return np.eye(1, n_states, check_count("initial", initial, 0, n_states - 1))[0]
 
