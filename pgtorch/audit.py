@@ -58,16 +58,8 @@ def main(arguments: Sequence[str] | None) -> None:
     from pgtorch.commands.auditing import audit
 
     with announcing_compilation():
-        audit(
-            options.run,
-            changes,
-            options.gradient,
-            options.critic,
-            options.episodes,
-            options.horizon,
-            options.trace_decays,
-            options.out,
-        )
+        method = options.gradient, options.critic, options.episodes, options.horizon, options.trace_decays
+        audit(options.run, changes, *method, options.out)
 
 
 if __name__ == "__main__":

@@ -37,13 +37,8 @@ def main(arguments: Sequence[str] | None) -> int:
 
     from pgtorch.commands.sweeping import sweep
 
-    return sweep(
-        options.study,
-        options.out or Path("runs", options.study.stem),
-        options.workers,
-        options.scheduler,
-        options.record,
-    )
+    out = options.out or Path("runs", options.study.stem)
+    return sweep(options.study, out, options.workers, options.scheduler, options.record)
 
 
 if __name__ == "__main__":

@@ -33,10 +33,8 @@ def _steps(
     env: Env, pi: Tensor, random: np.random.Generator, witness: Witness | None = None
 ) -> Iterator[tuple[float, bool]]:
     """The reward and termination of each step of one episode, once `env` has been seeded."""
-    first_state, first_action = (
-        discrete(env.observation_space, "observations")[1],
-        discrete(env.action_space, "actions")[1],
-    )
+    _, first_state = discrete(env.observation_space, "observations")
+    _, first_action = discrete(env.action_space, "actions")
     observation, _ = env.reset()
     for rows in pi.numpy() if pi.ndim > 2 else itertools.repeat(pi.numpy()):
         state = int(observation) - first_state
@@ -76,9 +74,8 @@ class _Trial:
         self.gamma = 1.0 if self.long_run else settings.gamma
         self.metric = AverageReward() if self.long_run else AverageValue(self.gamma)
         usual = settings.time_limit or min(default_horizon(self.metric), _LONGEST_DEFAULT)
-        self.horizon = (
-            usual if horizon is None else check_count("horizon", horizon, 1, settings.time_limit or MAX_TIME_LIMIT)
-        )
+        longest = settings.time_limit or MAX_TIME_LIMIT
+        self.horizon = usual if horizon is None else check_count("horizon", horizon, 1, longest)
         env = world.make_env()
         self.limit, random = lift_time_limit(env), _seeded(env, seed)
         wrong = f"the model of {settings.env} is wrong, and so are the run's exact values"

@@ -79,9 +79,8 @@ def curves_of(traces: list[Trace], over: Sequence[str]) -> list[Curve]:
     spelling = {key: [spelt(trace.settings.get(key)) for trace in traces] for key in keys}
     named: list[str] = []
     groups: list[tuple[str, ...]] = [()] * len(traces)
-    for key in sorted(
-        (key for key in keys if key != "seed" and key not in over), key=lambda key: "." in key and "env" not in key
-    ):
+    telling = [key for key in keys if key != "seed" and key not in over]
+    for key in sorted(telling, key=lambda key: "." in key and "env" not in key):
         finer = [(*group, value) for group, value in zip(groups, spelling[key], strict=True)]
         if len(set(finer)) > len(set(groups)):
             named, groups = [*named, key], finer
@@ -125,14 +124,13 @@ def plot(
         check_figure_name(path)
     traces = read_traces(runs, x, y, relative)
     curves = curves_of(traces, over)
-    if log_y and (
-        not any((c.mean > 0).any() for c in curves) or (y != "gap" and any((c.mean < 0).any() for c in curves))
-    ):
+    means = np.concatenate([curve.mean for curve in curves])
+    if log_y and (not (means > 0).any() or (y != "gap" and (means < 0).any())):
         raise InputError(f"{y} is not positive, so it cannot go on a logarithmic axis.")
     figure = Figure(figsize=(5.5, 3.6))
     axes = figure.subplots()
     # On a logarithmic axis, a gap that has reached 0 is drawn at the smallest one that has not.
-    floor = min(c.mean[c.mean > 0].min(initial=np.inf) for c in curves) if log_y else -np.inf
+    floor = means[means > 0].min() if log_y else -np.inf
     for index, curve in enumerate(curves):
         shown, (dash, colour) = curve.x > (0 if log_x else -1), divmod(index, len(PALETTE))
         at, mean, spread = curve.x[shown], curve.mean[shown].clip(min=floor), curve.spread[shown]

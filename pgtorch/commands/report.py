@@ -79,13 +79,11 @@ def _advice(settings: Settings, gaps: Array, best: float) -> list[str]:
     """What is known to close a gap that is left: by the run's own history, or by theory."""
     if len(gaps) < 2 or gaps[-1] <= 1e-6 * max(gaps[0], abs(best)) or settings.gradient != "exact":
         return []
-    advice = ["The gap was still falling, so more --updates would narrow it."] * bool(gaps[-1] < 0.99 * gaps[-2])
-    if (
-        settings.policy == "table"
-        and settings.optimizer in ("adam", "sgd")
-        and settings.gamma < 1
-        and settings.metric == "value"
-    ):
+    advice = []
+    if gaps[-1] < 0.99 * gaps[-2]:
+        advice.append("The gap was still falling, so more --updates would narrow it.")
+    is_discounted = settings.metric == "value" and settings.gamma < 1
+    if is_discounted and settings.policy == "table" and settings.optimizer in ("adam", "sgd"):
         advice.append("With exact gradients and a table, --optimizer natural converges to the optimum.")
     return advice
 
@@ -103,34 +101,28 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     (first, settings), lines = next(iter(runs.items())), [""]
     summaries = [read_summary(path) or {} for path in runs]
     if len(runs) == 1 and settings.record == "full" and world.mdp is not None:
-        lines += _policy_lines(
-            world.mdp, stored_policy(checkpoint.load(first / CHECKPOINT))().detach().double(), settings.gamma
-        )
+        pi = stored_policy(checkpoint.load(first / CHECKPOINT))().detach().double()
+        lines += _policy_lines(world.mdp, pi, settings.gamma)
 
-    def result(key: str, label: str, form: str, remark: str = "") -> str:
+    def result(key: str, form: str, remark: str = "") -> str:
         values = [summary.get(key, 0.0) for summary in summaries]
         spread = f"  (mean of {len(values)} seeds, from {min(values):{form}} to {max(values):{form}})"
         spread = spread if len(runs) > 1 and key != "optimum" else ""
-        return f"{label:10} {statistics.fmean(values):{form}}{spread}{remark}"
+        return f"{key:10} {statistics.fmean(values):{form}}{spread}{remark}"
 
     if world.mdp is None:
-        lines.append(result("estimate", "estimate", ".6g", "  (sampled: there is no model to give the exact value)"))
+        lines.append(result("estimate", ".6g", "  (sampled: there is no model to give the exact value)"))
     elif summaries[0]["optimum"] is None:
-        lines.append(result("objective", "objective", _digits(summaries[0]["objective"]), "  (it knows no optimum)"))
+        lines.append(result("objective", _digits(summaries[0]["objective"]), "  (it knows no optimum)"))
     else:
         digits = _digits(summaries[0]["optimum"])
-        lines += [
-            result("objective", "objective", digits),
-            result("optimum", "optimum", digits, "  (regularised)" * bool(settings.entropy)),
-        ]
+        lines.append(result("objective", digits))
+        lines.append(result("optimum", digits, "  (regularised)" if settings.entropy else ""))
         if settings.time_limit and settings.policy != "timed":
-            lines.append(
-                result("gap", "gap", ".2e", "  (a bound: the optimum is that of a policy that knows the step)")
-            )
+            lines.append(result("gap", ".2e", "  (a bound: the optimum is that of a policy that knows the step)"))
         else:
-            lines.append(
-                result("gap", "gap", ".2e", "  (to the tabular optimum)" * (settings.policy not in ("table", "timed")))
-            )
+            is_tabular = settings.policy in ("table", "timed")
+            lines.append(result("gap", ".2e", "" if is_tabular else "  (to the tabular optimum)"))
             lines += _advice(settings, read_metrics(first)["gap"], summaries[0]["optimum"])
     lines += ["", f"Saved in {out}"]
     if settings.record == "full":
@@ -151,10 +143,8 @@ def _policy_lines(mdp: TabularMDP, pi: Tensor, gamma: float) -> list[str]:
         rows = [
             [str(states[s]), str(actions[pi[s].argmax()]), f"{pi[s].max():.0%}", f"{values[s]:z.6g}"] for s in acting
         ]
-        return [
-            table([mdp.captions[0], f"likeliest {mdp.captions[1]}", "chance", f"value (gamma {gamma:.12g})"], rows),
-            "",
-        ]
+        header = [mdp.captions[0], f"likeliest {mdp.captions[1]}", "chance", f"value (gamma {gamma:.12g})"]
+        return [table(header, rows), ""]
     if mdp.grid is None or len(mdp.grid.rows) > _MAX_ROWS or len(mdp.grid.rows[0]) > _MAX_COLUMNS:
         return [f"The policy and its values are drawn in {PICTURE}.", ""]
     cells, values = mdp.grid.cells(), values_or_nan(mdp, pi, gamma)

@@ -158,14 +158,8 @@ def _sum_up(combinations: list[Combination], outcomes: dict[Path, Any], out: Pat
             place = path.relative_to(out).as_posix()
             writer.writerow(map(_cell, [*values, settings.seed, *map(summary.get, shared), error, place]))
         done = [outcomes[path] for path in runs if isinstance(outcomes[path], dict)]
-        rows.append(
-            [
-                *map(spelt, values),
-                f"{len(done)}/{len(runs)}",
-                _mean(done, "objective") or _mean(done, "estimate"),
-                _mean(done, "gap"),
-            ]
-        )
+        objective = _mean(done, "objective") or _mean(done, "estimate")
+        rows.append([*map(spelt, values), f"{len(done)}/{len(runs)}", objective, _mean(done, "gap")])
     out.mkdir(parents=True, exist_ok=True)
     publish(out / "results.csv", text.getvalue().encode())
     say("\n" + table([*axes, "runs", "objective (95% interval)", "gap"], rows[:_SHOWN]))
@@ -182,8 +176,6 @@ def _sum_up(combinations: list[Combination], outcomes: dict[Path, Any], out: Pat
 
 def _mean(summaries: list[dict[str, Any]], key: str) -> str:
     values = [summary[key] for summary in summaries if summary.get(key) is not None]
-    return (
-        f"{statistics.fmean(values):.6g}" + (f" ± {half_width(values):.2g}" if len(values) > 1 else "")
-        if values
-        else ""
-    )
+    if not values:
+        return ""
+    return f"{statistics.fmean(values):.6g}" + (f" ± {half_width(values):.2g}" if len(values) > 1 else "")

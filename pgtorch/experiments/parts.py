@@ -31,6 +31,7 @@ from pgtorch.objectives.protocol import Objective, returns_or_plain
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy, is_table, trainable
 from pgtorch.records.settings import Settings
 
+_OF_OBJECTIVE = ("gamma", "weights", "entropy", "time_limit")
 _SAMPLING = ("episodes", "horizon", "trace_decay")
 
 
@@ -78,28 +79,24 @@ def _reward(settings: Settings) -> Objective:
 
 
 def _linear(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
-    policy = LinearSoftmaxPolicy(
-        pair_features(state_features(world.mdp, world.shape[0]), world.shape[1]), world.allowed
-    )
+    features = pair_features(state_features(world.mdp, world.shape[0]), world.shape[1])
+    policy = LinearSoftmaxPolicy(features, world.allowed)
     _scatter(settings, policy.weights, policy.features, generator)
     return policy
 
 
 def _mlp(settings: Settings, world: World, generator: torch.Generator, hidden: int = 32) -> nn.Module:
-    policy = MLPPolicy(
-        state_features(world.mdp, world.shape[0], centred=True), world.shape[1], hidden, generator, world.allowed
-    )
+    features = state_features(world.mdp, world.shape[0], centred=True)
+    policy = MLPPolicy(features, world.shape[1], hidden, generator, world.allowed)
     _scatter(settings, policy.outer, (policy.features @ policy.inner.data).tanh(), generator)
     return policy
 
 
 def _reinforce(settings: Settings, world: World, **kwargs: Any) -> Reinforce:
     options = settings.episodes, settings.horizon, settings.trace_decay
-    return (
-        EnvReinforce(world.make_env, *options, **kwargs)
-        if steps_env(settings, world)
-        else Reinforce(*options, **kwargs)
-    )
+    if steps_env(settings, world):
+        return EnvReinforce(world.make_env, *options, **kwargs)
+    return Reinforce(*options, **kwargs)
 
 
 def _actor_critic(settings: Settings, world: World, **kwargs: Any) -> ActorCritic:
@@ -147,9 +144,7 @@ PARTS: dict[str, dict[str, Part]] = {
 
 def _own_metric(settings: Settings, **kwargs: Any) -> Any:
     own = plugins.load(settings.metric)
-    offered = plugins.accepted(
-        own, **{name: getattr(settings, name) for name in ("gamma", "weights", "entropy", "time_limit")}
-    )
+    offered = plugins.accepted(own, **{name: getattr(settings, name) for name in _OF_OBJECTIVE})
     return plugins.instance(own, offered | kwargs, 2)
 
 
@@ -158,10 +153,8 @@ def _own_policy(settings: Settings, world: World, generator: torch.Generator, **
     offered = plugins.accepted(own, generator=generator, init_scale=settings.init_scale)
     with torch.random.fork_rng([]):  # PyTorch's layers draw their first weights from the global generator
         torch.set_rng_state(seeded(settings.seed, 1).get_state())
-        return own(
-            world.mdp or SimpleNamespace(n_states=world.shape[0], n_actions=world.shape[1], allowed=None),
-            **offered | kwargs,
-        )
+        sizes = SimpleNamespace(n_states=world.shape[0], n_actions=world.shape[1], allowed=None)
+        return own(world.mdp or sizes, **offered | kwargs)
 
 
 def _own_estimator(settings: Settings, world: World, **kwargs: Any) -> Any:

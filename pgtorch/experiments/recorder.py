@@ -82,10 +82,8 @@ class Recorder:
         """Log the probabilities `pi` [S, A], a tensor or an array, after `env_steps` steps in all."""
         if self._writer is None:
             raise InputError("a Recorder logs only inside its `with` block.")
-        pi, env_steps = (
-            one_policy(self._mdp, pi, is_timed(self._metric)),
-            check_count("env_steps, the steps so far,", env_steps, self._env_steps),
-        )
+        pi = one_policy(self._mdp, pi, is_timed(self._metric))
+        env_steps = check_count("env_steps, the steps so far,", env_steps, self._env_steps)
         objective = float(self._metric(self._mdp, pi))
         (row,) = policy_columns(self._mdp, pi[None], [objective], self._writer.settings, self._best)
         self._pi, self._env_steps = pi, env_steps

@@ -89,10 +89,11 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
     pi = one_policy(mdp, pi)
     values = values_or_nan(mdp, pi, gamma)
     shares = stationary_distribution(mdp, pi).numpy() if is_long_run_cheap(mdp) else np.full(mdp.n_states, np.nan)
-    for index, title, numbers in (1, f"Value v(s), γ = {gamma:.12g}", values), (2, "Share of time d(s)", shares):
-        axes = panels.add(
-            index, title + (": undefined", ": too costly")[index - 1] * bool(np.isnan(numbers).all()), has_bar=False
-        )
+    for index, title, numbers, excuse in (
+        (1, f"Value v(s), γ = {gamma:.12g}", values, "undefined"),
+        (2, "Share of time d(s)", shares, "too costly"),
+    ):
+        axes = panels.add(index, f"{title}: {excuse}" if np.isnan(numbers).all() else title, has_bar=False)
         if grid is None:
             bins = np.unique(np.linspace(0, len(numbers), 2001).astype(int))  # each drawn from its least to its most
             low, high = (side.reduceat(numbers, bins[:-1]) for side in (np.minimum, np.maximum))
@@ -194,13 +195,7 @@ def _draw_policy(axes: Axes, grid: Grid, pi: Array, initial: Array) -> None:
     ]
     if (starts := np.flatnonzero(initial)).size < acting.sum():
         side = max(8, 0.62 * axes.get_position().width * axes.figure.get_figwidth() * 72 / max(cells.shape))  # type: ignore[union-attr]
-        style: dict[str, Any] = {
-            "marker": "s",
-            "linestyle": "",
-            "color": PALETTE[3],
-            "fillstyle": "none",
-            "markeredgewidth": 2,
-        }
+        style = dict[str, Any](marker="s", linestyle="", color=PALETTE[3], fillstyle="none", markeredgewidth=2)
         axes.plot(
             columns[starts], rows[starts], markersize=min(side, 30), clip_on=False, scalex=False, scaley=False, **style
         )

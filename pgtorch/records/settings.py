@@ -146,17 +146,14 @@ class Settings:
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted name."""
-        return flatten({name: getattr(self, name) for name in _HINTS})
+        flat: dict[str, Any] = {}
+        for name in _HINTS:
+            value = getattr(self, name)
+            flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+        return flat
 
 
 _HINTS = get_type_hints(Settings)
-
-
-def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
-    for key, value in nested.items():
-        flat.update({f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value})
-    return flat
 
 
 def check_key(key: str, known: Iterable[str], kind: str = "key") -> None:
