@@ -49,14 +49,14 @@ def public_call(mdp, logits, metric=value):
 def seconds(*calls):
     """The median time of each call. They take turns, so that a noisy machine slows them alike."""
     times, start = [[] for _ in calls], time.perf_counter()
-    for turn in range(5):
+    for turn in range(12):
         for call, own in zip(calls, times, strict=True):
             time.sleep(0.15)  # until the last one's threads have stopped spinning
             until = time.perf_counter() + 0.15
             while (before := time.perf_counter()) < until:
                 call()
                 own.append(time.perf_counter() - before)
-        if turn and time.perf_counter() - start > 20:
+        if turn and time.perf_counter() - start > 15:
             break
     return [statistics.median(own) for own in times]
 
