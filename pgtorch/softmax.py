@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import batched, transformed, unwrapped_apply
-from pgtorch._runtime.compiled import Array, lane_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, lane_kernel, lane_step, lean_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.lanes import as_exponent, fused, larger
 from pgtorch._runtime.threads import spread
@@ -25,7 +25,7 @@ _ROUNDER = 1.5 * 2.0**52  # adding it leaves a whole number in the lowest bits
 _TAYLOR = tuple((1 / math.factorial(n), 1 / math.factorial(n + 1)) for n in range(12, 0, -2))
 
 
-@lane_kernel
+@lane_step
 def exp(x: Any) -> Any:
     """eˣ for x ≤ 0, to the last bit or so, as 2ᵏ eʳ. Numba vectorises this, but not the library's."""
     x = larger(-800.0, x)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, inner_kernel, lane_kernel
+from pgtorch._runtime.compiled import Array, inner_kernel, lane_step
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.lanes import fused
 from pgtorch.agents.compiled.rules import Step
@@ -17,6 +17,7 @@ from pgtorch.objectives.fused import (
     factorise,
     find_action_values,
     find_visits,
+    first_root,
     problem_of,
     space_size,
 )
@@ -61,7 +62,7 @@ def exact_source(mdp: TabularMDP, returns: Returns) -> tuple[Any, int, float] | 
     return ByFronts(problem, returns.scale), space_size(mdp, gamma), 2 * mdp.derived(analyse).work
 
 
-@lane_kernel
+@lane_step
 def _by_the_theorem(step: Step) -> None:
     """Turn q into advantages, and those into the gradient occupancy · π · A."""
     n_states, n = step.pi.shape
@@ -78,7 +79,7 @@ def _by_the_theorem(step: Step) -> None:
             gradient[a] = weight * pi[a] * advantage
 
 
-@lane_kernel
+@lane_step
 def by_tape(
     source: ByTape, member: int, step: Step, weights: Array, bonus: Array, space: Array, detailed: bool
 ) -> float:
@@ -116,7 +117,7 @@ def by_fronts(
     problem = source.problem
     space, long_run = divide(problem, len(step.pi), whole), len(problem.roots) > 0
     clear(space)
-    if not factorise(problem, step.pi, space, problem.roots[0] if long_run else 0, 0.0):
+    if not factorise(problem, step.pi, space, first_root(problem), 0.0):
         return np.nan
     metric = find_visits(problem, space, weights)
     if long_run and not np.isnan(metric):

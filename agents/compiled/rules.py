@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, inner_kernel, lane_kernel
+from pgtorch._runtime.compiled import Array, inner_kernel, lane_step
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.lanes import fused, root
 
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     memory: Array  # [memory, S, A]: the rule's own, 0 at first
 
 
-@lane_kernel
+@lane_step
 def sgd(logits: Array, step: Step, options: Array) -> None:
     """`options` is the learning rate."""
     theta, gradient, lr = at(logits, 0), at(step.gradient, 0), options[0]
@@ -32,7 +32,7 @@ def sgd(logits: Array, step: Step, options: Array) -> None:
         theta[entry] = fused(lr, gradient[entry], theta[entry])
 
 
-@lane_kernel
+@lane_step
 def adam(logits: Array, step: Step, options: Array) -> None:
     """`options` are the rate, β₁, β₂, ε and the steps so far. As in PyTorch, the mean is that of minus the gradient."""
     lr, first, second, eps = options[0], options[1], options[2], options[3]

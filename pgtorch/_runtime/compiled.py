@@ -16,23 +16,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def _compiler(**options: object) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
-        compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
-        compiled._cache = KernelCache(function)
+        compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+        if not (options.get("no_cpython_wrapper") and options.get("forceinline")):  # those are kept in their callers
+            compiled._cache = KernelCache(function)
         return cast(Function, compiled)
 
     return decorate
 
 
+_LEAN = {"_nrt": False, "fastmath": {"contract"}}
 #: Compiled code that may allocate arrays.
 kernel = _compiler()
 #: Compiled code that allocates nothing, so it counts no references. It may fuse a product with a sum.
-lean_kernel = _compiler(_nrt=False, fastmath={"contract"})
+lean_kernel = _compiler(**_LEAN)
 #: The same, but written into each kernel that calls it, so that no tuple of arrays is copied.
-inline_kernel = _compiler(_nrt=False, forceinline=True, fastmath={"contract"})
-#: A step of a lean kernel, which only other kernels call.
-inner_kernel = _compiler(_nrt=False, no_cpython_wrapper=True, forceinline=True, fastmath={"contract"})
-#: A step that takes plain numbers or `lanes`. It fuses nothing by itself, so that both round alike.
-lane_kernel = _compiler(_nrt=False, forceinline=True, fastmath=False)
+inline_kernel = _compiler(**_LEAN, forceinline=True)
+#: A long and a short step, which only kernels call. A way in from Python takes longer to compile than they do.
+step_kernel = _compiler(**_LEAN, no_cpython_wrapper=True)
+inner_kernel = _compiler(**_LEAN, no_cpython_wrapper=True, forceinline=True)
+#: Code that takes plain numbers or `lanes`, and its steps. They fuse nothing by themselves, so that both round alike.
+lane_kernel = _compiler(_nrt=False, fastmath=False, forceinline=True)
+lane_step = _compiler(_nrt=False, fastmath=False, forceinline=True, no_cpython_wrapper=True)
 
 
 def specialised(function: Function, *arguments: Any) -> Function:
@@ -46,11 +50,14 @@ def by_type(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
     def method(*arguments: Any) -> Any:
         raise TypeError("this exists only inside kernels")
 
-    def choose(*types: Any) -> Any:
-        chosen = kernels[types[0].instance_class]
-        return lambda *arguments: chosen(*arguments)
+    def offer(kind: type, chosen: Any) -> None:
+        options: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
+        options["fastmath"] = chosen.targetoptions["fastmath"]
+        define = overload(method, strict=False, jit_options=options)
+        define(lambda *types: chosen.py_func if types[0].instance_class is kind else None)
+        method.__module__ = chosen.__module__  # where the cache looks for what it is made of
 
-    method.__module__ = next(iter(kernels.values())).__module__  # for the cache, which follows it there
+    for kind, chosen in kernels.items():
+        offer(kind, chosen)
     vars(method)["py_func"] = method
-    overload(method, strict=False, jit_options={"_nrt": False, "forceinline": True})(choose)
     return method

@@ -32,9 +32,9 @@ _DISC = 0.4 * np.stack([np.cos(angles := np.linspace(0, 2 * np.pi, 16)), np.sin(
 
 
 def values_or_nan(mdp: TabularMDP, pi: Tensor, gamma: float) -> Array:
-    """v_π, or NaN if γ = 1 leaves some state without one."""
+    """v_π, or NaN if γ = 1 leaves some state without one. As a batch, it needs no more kernels than an optimum."""
     try:
-        return state_values(mdp, pi, gamma).numpy()
+        return state_values(mdp, pi[None], gamma)[0].numpy()
     except InputError:
         return np.full(mdp.n_states, np.nan)
 
@@ -88,7 +88,9 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
         return panels.figure
     pi = one_policy(mdp, pi)
     values = values_or_nan(mdp, pi, gamma)
-    shares = stationary_distribution(mdp, pi).numpy() if is_long_run_cheap(mdp) else np.full(mdp.n_states, np.nan)
+    shares = np.full(mdp.n_states, np.nan)
+    if is_long_run_cheap(mdp):
+        shares = stationary_distribution(mdp, pi[None])[0].numpy()
     for index, title, numbers, excuse in (
         (1, f"Value v(s), γ = {gamma:.12g}", values, "undefined"),
         (2, "Share of time d(s)", shares, "too costly"),

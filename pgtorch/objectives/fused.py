@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel, step_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 from pgtorch.arrays import TOLERANCE
@@ -106,14 +106,20 @@ def log_share(row: Pointer, n_actions: int, a: int, scale: float) -> float:
 
 
 @inner_kernel
+def first_root(problem: Problem) -> np.int64:
+    """In the long run, where the class that is reached is grounded. Otherwise it is not used."""
+    return np.int64(problem.roots[0] if len(problem.roots) else 0)
+
+
+@inner_kernel
 def clear(space: Space) -> None:
     links = at(space.factor, 0)
     for entry in range(len(space.factor) + len(space.scratch)):  # they lie side by side
         links[entry] = 0
 
 
-@lean_kernel
-def factorise(problem: Problem, pi: Array, space: Space, root: int, less: float) -> bool:
+@step_kernel
+def factorise(problem: Problem, pi: Array, space: Space, root: np.int64, less: float) -> bool:
     """Eliminate, with the class that is reached grounded at `root`, and leave r_π + τH − `less` in `values`.
 
     The factor must be `clear`. Returns whether this path can take `pi`.
@@ -152,9 +158,9 @@ def factorise(problem: Problem, pi: Array, space: Space, root: int, less: float)
 
 
 @inner_kernel
-def solve(problem: Problem, space: Space, vector: Array, transposed: bool) -> None:
-    forward(problem.tree, space.factor, vector, np.bool_(transposed))
-    backward(problem.tree, space.factor, vector, np.bool_(transposed))
+def solve(problem: Problem, space: Space, vector: Array, transposed: np.bool_) -> None:
+    forward(problem.tree, space.factor, vector, transposed)
+    backward(problem.tree, space.factor, vector, transposed)
 
 
 @inner_kernel
@@ -164,14 +170,14 @@ def find_visits(problem: Problem, space: Space, weights: Array) -> float:
     for node in range(n + 1 if problem.gamma == 1 else 0):
         visits[node] = 1
     if problem.gamma == 1:
-        solve(problem, space, visits, False)
+        solve(problem, space, visits, np.bool_(False))
         for node in range(n + 1):
             if not visits[node] < LONGEST_TIME:
                 return np.nan
     long_run = len(problem.roots) > 0
     for node in range(n + 2):
         visits[node] = node == problem.roots[0] if long_run else weights[node] if node < n else 0.0
-    solve(problem, space, visits, True)
+    solve(problem, space, visits, np.bool_(True))
     total = metric = 0.0
     for s in range(n if long_run else 0):
         total += visits[s]
@@ -188,10 +194,10 @@ def anchor(problem: Problem, pi: Array, space: Space) -> None:
     for s in range(len(pi)):
         root = s if space.visits[s] > space.visits[root] else root
     clear(space)
-    factorise(problem, pi, space, root, space.values[root])
+    factorise(problem, pi, space, np.int64(root), space.values[root])
 
 
-@lean_kernel
+@step_kernel
 def find_action_values(problem: Problem, space: Space, result: Array, pay: float) -> None:
     """q from the rewards in `values`, and `pay` times the outcomes' own.
 
@@ -240,7 +246,7 @@ def to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None
 @lean_kernel
 def _evaluate(problem: Problem, pi: Array, weights: Array, value: Array, gradient: Array, whole: Array) -> None:
     """Fill `value` [B], with NaN where it declines, and `gradient` [B, S, A] unless that is empty."""
-    space, root = divide(problem, pi.shape[1], whole), problem.roots[0] if len(problem.roots) else 0
+    space, root = divide(problem, pi.shape[1], whole), first_root(problem)
     for member in range(len(pi)):
         value[member] = np.nan
         if member:

@@ -23,6 +23,7 @@ from pgtorch.objectives.fused import (
     factorise,
     find_action_values,
     find_visits,
+    first_root,
     new_space,
     problem_of,
     solve,
@@ -44,9 +45,9 @@ _LARGEST_BIAS = 1e6  # times the rewards; past it, cancellation needs the genera
 @lean_kernel
 def _forward(problem: Problem, kind: int, pi: Array, weights: Array, whole: Array, kept: Array, result: Array) -> bool:
     """`kept` [S, A] is left with what the derivative needs of q. Returns whether this path can take `pi`."""
-    n, long_run = len(pi), len(problem.roots) > 0
+    n = len(pi)
     space = divide(problem, n, whole)
-    if not factorise(problem, pi, space, problem.roots[0] if long_run else 0, 0.0):
+    if not factorise(problem, pi, space, first_root(problem), 0.0):
         return False
     if kind >= VISITS and np.isnan(find_visits(problem, space, weights)):
         return False
@@ -93,7 +94,7 @@ def _backward(
         sources[node] -= total * space.visits[node] if kind == BIAS and node < n else 0.0
     for o in range(len(problem.pair) if kind == ACTION_VALUES else 0):
         sources[problem.head[o]] += problem.gamma * problem.probability[o] * outer[problem.pair[o]]
-    solve(problem, space, sources, True)
+    solve(problem, space, sources, np.bool_(True))
     if kind == BIAS:
         mass = 0.0
         for s in range(n):

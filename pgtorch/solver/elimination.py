@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, step_kernel
 from pgtorch._runtime.intrinsics import at, zero
 from pgtorch.solver.arithmetic import add, div, dot, mul, multiply_add, sub, total
 from pgtorch.solver.ordering import Tree
@@ -21,7 +21,7 @@ Span: TypeAlias = tuple[int, int]
 _BAND, _BLOCK = 128, 16
 
 
-@lean_kernel
+@step_kernel
 def eliminate(tree: Tree, factor: Array, scratch: Array) -> None:
     """Turn the links' weights, added up in their slots, into the factor. `scratch` is zero before and after."""
     for f in range(len(tree.fronts) - 1):
@@ -71,7 +71,7 @@ def _hand_up(rest: Pointer, r: int, above: Pointer, parent: tuple[Pointer, Point
         rest[entry] = zero(rest)
 
 
-@lean_kernel
+@step_kernel
 def forward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.bool_) -> None:
     """Carry b (or c, if transposed) to later nodes. For values this leaves b_i / p_i: the reward until one."""
     for f in range(len(tree.fronts) - 1):
@@ -86,7 +86,7 @@ def forward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.bool
                 vector[nodes[j]] = add(vector[nodes[j]], mul(links[j], carried))
 
 
-@lean_kernel
+@step_kernel
 def backward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.bool_) -> None:
     """After `forward`, finish the values (or the visits, if transposed), last node first."""
     for f in range(len(tree.fronts) - 2, -1, -1):
@@ -100,7 +100,7 @@ def backward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.boo
             vector[nodes[i]] = div(result, row[i]) if transposed else result
 
 
-@lean_kernel
+@step_kernel
 def differences(tree: Tree, factor: Array, carried: Array, result: Array, scratch: Array) -> None:
     """After `forward`, find E_ij = x_j − x_i on the factor's pattern, without ever forming x.
 
@@ -132,7 +132,7 @@ def differences(tree: Tree, factor: Array, carried: Array, result: Array, scratc
             rows[entry] = e[entry]
 
 
-@lean_kernel
+@step_kernel
 def _add_later(q: Pointer, e: Pointer, rows: Span, terms: Span, columns: Span, m: int) -> None:
     """E_ij += Σ_l q_il E_lj, for i among `rows`, l among `terms` and j among `columns`."""
     shape = rows[1] - rows[0], columns[1] - columns[0], terms[1] - terms[0]
@@ -161,7 +161,7 @@ def link_difference(tree: Tree, rows: Array, link: int) -> Any:
     return start[slot] if slot < tree.half else sub(zero(start), start[slot - tree.half])
 
 
-@lean_kernel
+@step_kernel
 def absorb_flows(tree: Tree, factor: Array, flows: Array, vector: Array, scratch: Array) -> None:
     """The transpose of `differences`: add to `vector` what flows along the links bring to each node.
 

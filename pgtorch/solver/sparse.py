@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import batched, check_not_vmapped, one_by_one
-from pgtorch._runtime.compiled import Array, lean_kernel
+from pgtorch._runtime.compiled import Array, lean_kernel, step_kernel
 from pgtorch._runtime.threads import spread
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.arithmetic import add, binary_exponent, pack, unpack
@@ -26,7 +26,7 @@ from pgtorch.solver.scaled import NOTHING, Scaled
 from pgtorch.solver.system import System
 
 
-@lean_kernel
+@step_kernel
 def _place(tree: Tree, weights: Array, factor: Array) -> None:
     for link in range(len(weights)):
         factor[tree.slots[link]] = add(factor[tree.slots[link]], weights[link])

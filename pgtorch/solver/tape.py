@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, lane_kernel
+from pgtorch._runtime.compiled import Array, lane_step
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.lanes import fused
 from pgtorch.mdp import TabularMDP, of_links
@@ -58,7 +58,7 @@ def tape_of(mdp: TabularMDP) -> Tape | None:
     return Tape._make([*(np.array(part, np.uint16) for part in lists), size + 8])
 
 
-@lane_kernel
+@lane_step
 def play_tape(tape: Tape, numbers: Array, values: Array, visits: Array) -> None:
     """From the links, b and c in `numbers`, fill `values` and `visits` [S]."""
     whole, targets, counts = at(numbers, 0), at(tape.targets, 0), at(tape.counts, 0)
