@@ -8,7 +8,7 @@ from typing import Literal
 
 import tyro
 
-from pgtorch.cli import announcing_compilation, command, given_flags, parse
+from pgtorch.cli import announcing_compilation, command, given_flags, loading, parse
 from pgtorch.errors import InputError
 from pgtorch.records.settings import Pairs, Settings
 
@@ -55,7 +55,8 @@ def main(arguments: Sequence[str] | None) -> None:
         raise InputError(f"a run brings its own world and policy, so it takes no --{clash[0].replace('_', '-')}.")
     changes = {name: getattr(options, name) for name in (*_WORLD, "seed") if name in flags}
 
-    from pgtorch.commands.auditing import audit
+    with loading():
+        from pgtorch.commands.auditing import audit
 
     with announcing_compilation():
         method = options.gradient, options.critic, options.episodes, options.horizon, options.trace_decays

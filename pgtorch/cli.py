@@ -68,6 +68,20 @@ def prepare_process() -> None:
     atexit.register(gc.freeze)
 
 
+@contextmanager
+def loading() -> Iterator[None]:
+    """For a command's heavy imports. What they make lasts as long as the process, so no collection need look at it."""
+    if "torch" in sys.modules:  # the process is not the command's own
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[..., int]:
     """Make `main(arguments)`: it returns 2 for bad input and 1 for a run that fails, with a message."""
 
@@ -117,8 +131,6 @@ def _announce() -> None:
 @contextmanager
 def progress_bar(total: int, unit: str) -> Iterator[Callable[[int, Callable[[], str]], None]]:
     """Yields show(done, describe). In a terminal it moves a bar; in a pipe it prints a line for each tenth."""
-    from rich import progress
-
     if not sys.stdout.isatty():
         tenths = set()
 
@@ -129,6 +141,8 @@ def progress_bar(total: int, unit: str) -> Iterator[Callable[[int, Callable[[], 
 
         yield line
         return
+    from rich import progress
+
     counts = progress.MofNCompleteColumn(), progress.TextColumn(unit), progress.TimeRemainingColumn()
     with progress.Progress(
         progress.BarColumn(24), *counts, progress.TextColumn("{task.description}", markup=False)

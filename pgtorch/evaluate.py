@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tyro
 
-from pgtorch.cli import announcing_compilation, command, parse
+from pgtorch.cli import announcing_compilation, command, loading, parse
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Options:
 def main(arguments: Sequence[str] | None) -> None:
     options = parse(Options, "evaluate", arguments)
 
-    from pgtorch.commands.evaluation import evaluate
+    with loading():
+        from pgtorch.commands.evaluation import evaluate
 
     with announcing_compilation():
         evaluate(**vars(options))

@@ -8,7 +8,7 @@ from typing import Literal
 
 import tyro
 
-from pgtorch.cli import command, parse
+from pgtorch.cli import command, loading, parse
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Options:
 def main(arguments: Sequence[str] | None) -> None:
     options = parse(Options, "plot", arguments)
 
-    from pgtorch.commands.plotting import plot
+    with loading():
+        from pgtorch.commands.plotting import plot
 
     plot(**vars(options))
 

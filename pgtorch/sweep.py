@@ -8,7 +8,7 @@ from typing import Literal
 
 import tyro
 
-from pgtorch.cli import command, parse
+from pgtorch.cli import command, loading, parse
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Options:
 def main(arguments: Sequence[str] | None) -> int:
     options = parse(Options, "sweep", arguments)
 
-    from pgtorch.commands.sweeping import sweep
+    with loading():
+        from pgtorch.commands.sweeping import sweep
 
     out = options.out or Path("runs", options.study.stem)
     return sweep(options.study, out, options.workers, options.scheduler, options.record)

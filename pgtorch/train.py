@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pgtorch.cli import announcing_compilation, command, given_flags, parse
+from pgtorch.cli import announcing_compilation, command, given_flags, loading, parse
 from pgtorch.errors import InputError, check_count
 from pgtorch.records.settings import PART_SETTINGS, Settings, read_settings
 
@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None) -> int:
     stored = Settings() if options.config is None else read_settings(options.config)
     settings = _override(stored, options, flags)
 
-    from pgtorch.commands import training
+    with loading():
+        from pgtorch.commands import training
 
     with announcing_compilation():
         if options.resume is not None:

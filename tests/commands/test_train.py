@@ -67,6 +67,11 @@ def test_with_no_flags(capsys):
     assert {".".join(path.name.split(".")[:2]) for path in folder.iterdir()} == names
 
 
+def test_garbage_is_still_collected_after_a_command_has_loaded_its_modules():
+    script = "import gc, pgtorch.plot; pgtorch.plot.main(['missing']); print(gc.isenabled(), gc.get_freeze_count() > 0)"
+    assert subprocess.run(python("-c", script), capture_output=True, text=True).stdout.split() == ["True", "True"]
+
+
 def test_help_and_importing_load_no_heavy_package():
     script = "import sys, pgtorch.train, pgtorch.sweep, pgtorch.commands.sweeping; sys.exit('torch' in sys.modules)"
     assert subprocess.run(python("-c", script)).returncode == 0
