@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -117,11 +117,12 @@ class Compiled:
         def task(start: int, stop: int) -> None:
             source.run(members, rule, start * group, min(stop * group, size), end)
 
-        spread(task, -(-size // group), group * (end - first) * source.work)
+        spread(task, -(-size // group), group * (end - first) * source.work, source.calls_back)
         for member in range(size):
             while members.progress.item(member, 1):
                 self._help(member)
-                spread(lambda *_: source.run(members, rule, member, member + 1, end), 1, source.work)  # noqa: B023
+                alone = partial(source.run, members, rule, member, member + 1, end)
+                spread(lambda *_: alone(), 1, source.work, source.calls_back)  # noqa: B023
         return [self._record(index, end - 1, source) for index in range(len(self.learners))]
 
     def _view(self, index: int, logits: Tensor) -> Array:

@@ -11,7 +11,7 @@ from pgtorch._runtime.compiled import Array, specialised
 from pgtorch._runtime.lanes import WIDTH
 from pgtorch.agents.actor_critic import ActorCritic, Samples
 from pgtorch.agents.compiled.abreast import run_abreast
-from pgtorch.agents.compiled.exact import ByTape, exact_source
+from pgtorch.agents.compiled.exact import ByFronts, ByTape, exact_source
 from pgtorch.agents.compiled.one_step import OneStep, run_steps
 from pgtorch.agents.compiled.rules import SGD
 from pgtorch.agents.compiled.sampled import BySampling
@@ -28,6 +28,7 @@ from pgtorch.sampling.tables import empty_tables
 from pgtorch.sampling.trajectories import STEP_WORK, draw_seeds, lane_space, prepare_walks
 from pgtorch.softmax import softmax_rows
 from pgtorch.solver.graph import reaches_several_classes
+from pgtorch.solver.ordering import is_tiled
 
 _MOST_SAMPLED = 2_000_000  # work in one update; past it, the general path gains more from threads
 
@@ -40,6 +41,7 @@ class Source:
     def __init__(self, kernel: Any, space: int, work: float) -> None:
         self.kernel, self.space, self.work = kernel, space, work
         self.abreast = WIDTH if isinstance(kernel, ByTape) else 1  # members that are best kept on one thread
+        self.calls_back = isinstance(kernel, ByFronts) and is_tiled(kernel.problem.tree)
         self._run_stretch: Callable[..., None] | None = None
 
     def load(self, learners: Sequence[Learner], first: int, end: int) -> None:

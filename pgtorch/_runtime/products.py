@@ -5,11 +5,11 @@ import ctypes
 import llvmlite.binding
 from numba.extending import get_cython_function_address
 
-from pgtorch._runtime.threads import OFF_MAIN_WORK, from_kernel, spread
+from pgtorch._runtime.threads import from_kernel, spread
 
 _PER_WORK = 20  # multiplications in a nanosecond
-#: Multiplications from which a product is tiled. A job that has one is never on the main thread.
-LARGE_PRODUCT = _PER_WORK * OFF_MAIN_WORK
+#: Multiplications from which a product is tiled. A job that may have one is spread with `calls_back`.
+LARGE_PRODUCT = 20_000_000
 _TILE_ROWS, _MOST_TILES = 512, 16
 
 _Dgemm = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 13)

@@ -22,8 +22,6 @@ Task: TypeAlias = Callable[[int, int], Iterator[None] | None]
 _WORK_PER_THREAD = 100_000
 #: Work that would keep Ctrl-C waiting.
 LONG_WORK = 200_000_000
-#: An item of this much work runs off the main thread, where no signal can interrupt a call from its kernel.
-OFF_MAIN_WORK = 1_000_000
 
 _kernel_threads: ContextVar[int | None] = ContextVar("kernel_threads", default=None)
 _errors: ContextVar[list[Exception]] = ContextVar("errors")
@@ -109,11 +107,12 @@ def from_kernel(function: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def spread(task: Task, count: int, work: float) -> None:
+def spread(task: Task, count: int, work: float, calls_back: bool = False) -> None:
     """Call task(first, stop) on ranges that cover range(count), each item of which costs `work`.
 
     It uses at most `thread_count()` threads, and only the caller's for small jobs. Idle threads sleep rather
-    than spin, so a busy neighbour costs no more than its share of the cores.
+    than spin, so a busy neighbour costs no more than its share of the cores. If a kernel `calls_back` into
+    Python, it runs off the main thread, where no signal can interrupt that call.
     """
     if count * work < 2 * _WORK_PER_THREAD:
         for _ in task(0, count) or ():
@@ -139,7 +138,7 @@ def spread(task: Task, count: int, work: float) -> None:
                 while wait(others, 0.1).not_done:
                     pass
             else:
-                own = [] if on_main and work >= OFF_MAIN_WORK else [ranges.pop(0)]
+                own = [] if on_main and calls_back else [ranges.pop(0)]
                 others = [_pool(os.getpid(), on_main).submit(run, *span) for span in ranges]
                 for span in own:
                     copy_context().run(run, *span)

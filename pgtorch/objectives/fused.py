@@ -267,7 +267,8 @@ def _first_order(
         own = weights if len(weights) < 2 else weights[first:stop]
         _evaluate(problem, pi[first:stop], own, value[first:stop], gradient[first:stop], new_space(mdp, problem.gamma))
 
-    spread(task, len(pi), mdp.derived(analyse).work)
+    analysis = mdp.derived(analyse)
+    spread(task, len(pi), analysis.work, analysis.is_tiled)
     if mdp.masked:
         gradient *= mdp.mask
     return value, gradient

@@ -14,6 +14,7 @@ from scipy.sparse.linalg import spilu
 
 from pgtorch._runtime.compiled import Array, kernel
 from pgtorch._runtime.memory import memory_limit
+from pgtorch._runtime.products import LARGE_PRODUCT
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP, of_links
 from pgtorch.solver.graph import adjacency, graph_of
@@ -39,6 +40,7 @@ class Analysis(NamedTuple):
     block_space: int
     square_space: int
     work: float  # roughly the nanoseconds of one elimination
+    is_tiled: bool
 
 
 @of_links
@@ -63,7 +65,12 @@ def analyse(mdp: TabularMDP) -> Analysis:
     slots = _slots(rank[tail], rank[head], fronts, front_of, ranked, half)
     tree = Tree(fronts, np.append(order, size).astype(np.uint32)[ranked], above, slots, half)
     work = 10 * len(tail) + 4 * half + 0.05 * np.dot(fronts["pivots"], fronts["size"] ** 2.0)
-    return Analysis(tree, rank[:size], block_space, square_space, float(work))
+    return Analysis(tree, rank[:size], block_space, square_space, float(work), is_tiled(tree))
+
+
+def is_tiled(tree: Tree) -> bool:
+    """Whether a front is wide enough for a `LARGE_PRODUCT`. One of size m has none above m³ / 4."""
+    return int(tree.fronts["size"].max()) ** 3 >= 4 * LARGE_PRODUCT
 
 
 def _dense_bytes(size: int) -> int:

@@ -86,7 +86,7 @@ class _Factors:
             spaces = (np.zeros(size, self.factors.dtype) for size in scratch)
             step(self.analysis.tree, *(array[first:stop] for array in batched), *spaces, *options)
 
-        spread(task, len(self.members), self.analysis.work)
+        spread(task, len(self.members), self.analysis.work, self.analysis.is_tiled)
 
     def _own(self, array: Array, bits: Any = 0.0) -> Array:
         return pack(array, bits) if self.wide else array
