@@ -1,7 +1,7 @@
 """The public objectives. Each checks its arguments, and hands the work to its criterion in `objectives`."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from jaxtyping import Float
 from torch import Tensor
@@ -81,6 +81,10 @@ class AverageValue(_Metric):
         return (Total if self.gamma == 1 else Discounted)(self.gamma, self.weights, self.entropy)
 
 
+# Making a metric costs a tenth of a small solve, and loops ask for the same one again and again.
+_AVERAGE_REWARD, _named_average_value = AverageReward(), lru_cache(maxsize=16)(AverageValue)
+
+
 def average_value(
     mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float, weights: Weights = "initial"
 ) -> Float[Tensor, "*batch"]:
@@ -89,7 +93,8 @@ def average_value(
     With "stationary", both d = d_π and v_π are those of `mdp.continuing()`, v̄_π = r̄_π / (1 − γ), and the
     gradient includes the change in d_π. With γ = 1 it is the expected total reward.
     """
-    return AverageValue(gamma, weights)(mdp, pi)
+    is_named = type(gamma) is float and isinstance(weights, str)
+    return (_named_average_value if is_named else AverageValue)(gamma, weights)(mdp, pi)
 
 
 def average_reward(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
@@ -97,4 +102,4 @@ def average_reward(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Te
 
     Episodes restart when they end. The gradient includes the change in d_π.
     """
-    return AverageReward()(mdp, pi)
+    return _AVERAGE_REWARD(mdp, pi)
