@@ -42,10 +42,9 @@ def once(lines):
 
 
 def main():
-    once(["train --gradient reinforce --updates 10", *MAZE])
-    rounds = [
-        [once(lines) for lines in CASES] for _ in range(ROUNDS)
-    ]  # in turns, so that a noisy machine slows them alike
+    once(["train", "train --gradient reinforce --updates 10", *MAZE])
+    # In turns, so that a noisy machine slows them alike.
+    rounds = [[once(lines) for lines in CASES] for _ in range(ROUNDS)]
     print("| `python -m pgtorch.`… | Time | Largest process |\n|---|---|---|")
     for lines, *results in zip(CASES, *rounds, strict=True):
         seconds, memory = map(statistics.median, zip(*results, strict=True))
