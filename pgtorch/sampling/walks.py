@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, Pointer, by_type, inline_kernel, inner_kernel, lean_kernel
+from pgtorch._runtime.compiled import Array, Pointer, by_type, inline_kernel, inner_kernel, lean_kernel, step_kernel
 from pgtorch._runtime.intrinsics import at, wide_product
 from pgtorch.sampling.tables import Tables, pick
 
 #: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
 LANES = 8
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN, _TICK = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xA0761D6478BD642F)
 
 
 class Walk(NamedTuple):
@@ -58,11 +58,18 @@ def scatter(z: np.uint64) -> np.uint64:
 
 
 @inner_kernel
-def draw_bits(streams: Pointer, lane: int) -> np.uint64:
-    """64 random bits, by wyrand: a counter, multiplied by a variant of itself and folded."""
-    streams[lane] = position = np.uint64(streams[lane]) + np.uint64(0xA0761D6478BD642F)
+def _bits_ahead(stream: int, draws: int) -> np.uint64:
+    """64 random bits from that many `draws` on, by wyrand: a counter, multiplied by a variant of itself and folded."""
+    position = np.uint64(stream) + np.uint64(draws) * _TICK
     high, low = wide_product(position, position ^ np.uint64(0xE7037ED1A0B428DB))
     return high ^ low
+
+
+@inner_kernel
+def draw_bits(streams: Pointer, lane: int, ahead: int = 0) -> np.uint64:
+    """Move a stream on by one draw, and give the bits that are then `ahead` of it."""
+    streams[lane] = np.uint64(streams[lane]) + _TICK
+    return _bits_ahead(streams[lane], ahead)
 
 
 @inner_kernel
@@ -71,6 +78,20 @@ def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> N
 
     `cursor` [3, LANES] ends with each lane's random stream, its state (−1 if it terminated) and its length.
     """
+    if lanes == LANES:
+        _play_every_lane(walk, episode, trail, cursor)
+    else:
+        _play_lanes(walk, episode, lanes, trail, cursor)
+
+
+@step_kernel
+def _play_every_lane(walk: Walk, episode: int, trail: Array, cursor: Array) -> None:
+    """With their number known, the compiler unrolls the loop over lanes."""
+    _play_lanes(walk, episode, LANES, trail, cursor)
+
+
+@inner_kernel
+def _play_lanes(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> None:
     streams, states, lengths = at(cursor, 0), at(cursor, LANES), at(cursor, 2 * LANES)
     following, width = at(walk.following, 0), lanes
     for lane in range(lanes):
@@ -82,13 +103,14 @@ def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> N
         for lane in range(width):
             s = states[lane]
             if s >= 0:
-                outcomes[lane] = o = pick(walk.outcomes, s, draw_bits(streams, lane))
-                states[lane] = following[o]
-                if following[o] < 0:
+                o = pick(walk.outcomes, s, _bits_ahead(streams[lane], t + 1))  # which spares storing the counter
+                s = following[o]
+                if s < 0:
                     if walk.restarts:
-                        states[lane] = pick(walk.restart, 0, draw_bits(streams, lane))
+                        s = pick(walk.restart, 0, draw_bits(streams, lane, t + 1))
                     else:
                         lengths[lane], lanes = t + 1, lanes - 1
+                outcomes[lane], states[lane] = o, s
         if lanes == 0:
             break
 
@@ -125,7 +147,7 @@ def credit_td_errors(credit: TdCredit, outcomes: Array, last: int, sums: Array) 
 _credit = by_type({Credit: credit_steps, TdCredit: credit_td_errors})
 
 
-@inline_kernel
+@inner_kernel
 def tally_episodes(
     walk: Walk, credit: Credit | TdCredit, first: int, stop: int, trail: Array, cursor: Array, sums: Array
 ) -> tuple[float, int, int]:
