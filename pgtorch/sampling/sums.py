@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.compiled import Array, lean_kernel
 from pgtorch._runtime.threads import spread
 from pgtorch.sampling.trajectories import STEP_WORK, episodes_at_once, lane_space
 from pgtorch.sampling.walks import Credit, TdCredit, Walk, tally_episodes
@@ -31,6 +31,20 @@ class Tally(NamedTuple):
         )
 
 
+@lean_kernel
+def _tally_chunks(
+    walk: Walk, credit: Credit | TdCredit, bounds: Array, first: int, stop: int,
+    trail: Array, cursor: Array, sums: Array, totals: Array,
+) -> None:  # fmt: skip
+    """Add episodes `first` to `stop` to their chunks. Chunk k has those from bounds[k] to bounds[k + 1]."""
+    for k in range(len(sums)):
+        low, high = max(first, bounds[k]), min(stop, bounds[k + 1])
+        rewards, steps, cut = tally_episodes(walk, credit, low, high, trail, cursor, sums[k])
+        totals[k, 0] += rewards
+        totals[k, 1] += steps
+        totals[k, 2] += cut
+
+
 def sum_up(
     walks: Sequence[Walk], credits: Sequence[Credit | TdCredit], episodes: int, shape: tuple[int, ...], weight: float
 ) -> Tally:
@@ -39,16 +53,15 @@ def sum_up(
     # Each chunk has sums of its own. Their number depends on the job alone, so threads cannot change the rounding.
     chunks = max(1, min(_MAX_CHUNKS, episodes // 32, episodes * horizon // (4 * pairs + 50_000)))
     sums, totals = np.zeros((len(walks), chunks, pairs, 2)), np.zeros((len(walks), chunks, 3))
-    stride = episodes_at_once(horizon)
+    bounds, stride = np.arange(chunks + 1) * episodes // chunks, episodes_at_once(horizon)
 
     def task(first: int, stop: int) -> Iterator[None]:
         space = lane_space(horizon)
-        for item in range(first, stop):
-            member, chunk = place = divmod(item, chunks)
-            end = episodes * (chunk + 1) // chunks
-            for episode in range(episodes * chunk // chunks, end, stride):
-                span = episode, min(episode + stride, end)
-                totals[place] += tally_episodes(walks[member], credits[member], *span, *space, sums[place])
+        for member in range(first // chunks, -(-stop // chunks)):
+            low, high = max(first - member * chunks, 0), min(stop - member * chunks, chunks)
+            results = sums[member, low:high], totals[member, low:high]
+            for episode in range(bounds[low] // stride * stride, bounds[high], stride):
+                _tally_chunks(walks[member], credits[member], bounds[low:], episode, episode + stride, *space, *results)
                 yield
 
     spread(task, len(walks) * chunks, STEP_WORK * horizon * episodes / chunks)

@@ -136,6 +136,17 @@ def test_results_depend_on_the_seed_alone(grid):
     assert torch.equal(alone[0], together[1]) and not torch.equal(together[0], together[1])
 
 
+@pytest.mark.parametrize("metric", [pg.AverageValue(0.9), pg.AverageReward()])
+def test_a_long_job_counts_each_episode_once_however_it_is_cut(lake, metric, monkeypatch):
+    def estimate(pi):
+        return pg.reinforce(lake, pi, metric, episodes=1003, horizon=200, generator=torch.Generator().manual_seed(0))
+
+    logits = torch.randn(3, 16, 4, dtype=torch.float64)
+    whole = gradient(estimate, logits)
+    monkeypatch.setattr("pgtorch.sampling.sums.episodes_at_once", lambda horizon: 40)
+    assert torch.equal(gradient(estimate, logits), whole)
+
+
 def test_it_needs_no_solver_and_no_memory_for_each_episode(monkeypatch):
     monkeypatch.setattr("pgtorch.solver.ordering.memory_limit", lambda: 0)  # any solve would be refused
     mdp, peaks = random_mdp(0, 6, 2, 3), []
