@@ -64,7 +64,7 @@ def checked(mdp: Sized, pi: Tensor) -> Tensor:
 
 def in_form_of(pi: Tensor, result: Tensor | Array) -> Tensor:
     """`result` with the dtype of `pi` and then on its device, which may have no float64."""
-    return (result if isinstance(result, Tensor) else torch.tensor(result)).to(pi.dtype).to(pi.device)
+    return (result if isinstance(result, Tensor) else torch.from_numpy(np.array(result))).to(pi.dtype).to(pi.device)
 
 
 def restore_batch(pi: Tensor, result: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import check_not_vmapped, float64, transformed
+from pgtorch._runtime.autograd import check_not_vmapped, float64, scaled_by, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import as_numbers
 from pgtorch.checks import in_form_of, plain_policies
@@ -67,7 +67,9 @@ class Trace(NamedTuple):
 
     def fades(self) -> Array:
         """ωᵗ for each step."""
-        return np.cumprod(np.r_[1.0, np.full(self.horizon - 1, self.fade)])
+        factors = np.full(self.horizon, self.fade)
+        factors[0] = 1
+        return factors.cumprod()
 
     def bonuses(self, policies: Tensor) -> Array:
         """What the entropy adds to each state's reward, [B, S]."""
@@ -90,7 +92,8 @@ class Trace(NamedTuple):
 
     def task(self, mdp: TabularMDP, batch: tuple[int, ...]) -> tuple[TabularMDP, Array]:
         """The MDP whose states are the rows, and where its trajectories start, [1 or B, rows]."""
-        start = torch.as_tensor(fixed_weights(mdp, self.returns.weights, batch)).numpy(force=True)
+        weights = fixed_weights(mdp, self.returns.weights, batch)
+        start = weights.numpy(force=True) if isinstance(weights, Tensor) else weights
         if not self.returns.timed:
             return self.returns.task(mdp), start
         return unrolled(mdp, self.tables), np.pad(start, ((0, 0), (0, (self.tables - 1) * mdp.n_states)))
@@ -112,7 +115,7 @@ class Trace(NamedTuple):
     def sample(self, mdp: TabularMDP, pi: Tensor, episodes: int, center: Any, generator: Generators) -> Tally:
         """The sums over `episodes` trajectories of each policy, with δ = the reward less `center`."""
         returns, batch, policies = self.returns, self.returns.batch(pi), self.policies(mdp, pi)
-        centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
+        centers = broadcast("center", center, batch).ravel() if returns.long_run else np.zeros(len(policies))
         (task, start), fades, final = self.task(mdp, batch), self.fades(), self.final_values(mdp.n_states)
         credits = []
         for bonus, own in zip(self.bonuses(policies), centers, strict=True):
@@ -147,8 +150,7 @@ class Trace(NamedTuple):
         if self.returns.entropy:  # the bonus also depends on π directly
             gradient -= self.returns.entropy * tally.visits.sum(-1, keepdims=True) * log_policy(policies).numpy()
         gradient -= (table * gradient).sum(-1, keepdims=True)
-        result: Tensor = _WithGradient.apply(pi, tally.value.reshape(self.returns.batch(pi)), gradient)
-        return result
+        return _with_gradient(pi, tally.value.reshape(self.returns.batch(pi)), gradient.reshape(pi.shape))
 
 
 def broadcast(name: str, values: Any, shape: tuple[int, ...]) -> Array:
@@ -166,16 +168,20 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pi: Tensor, value: Array, gradient: Array) -> Tensor:
         ctx.save_for_backward(pi)
-        ctx.gradient = in_form_of(pi, gradient.reshape(pi.shape))
+        ctx.gradient = gradient
         return in_form_of(pi, value)
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
-        gradient = ctx.gradient
-        if torch.is_grad_enabled():
-            check_not_vmapped()
-            gradient = _NoDerivative.apply(ctx.saved_tensors[0], gradient)
+        if not torch.is_grad_enabled():
+            return scaled_by(outer, ctx.gradient), None, None
+        check_not_vmapped()
+        (pi,) = ctx.saved_tensors
+        gradient = _NoDerivative.apply(pi, in_form_of(pi, ctx.gradient))
         return outer[(..., *[None] * (gradient.ndim - outer.ndim))] * gradient, None, None
+
+
+_with_gradient = unwrapped_apply(_WithGradient)
 
 
 class _NoDerivative(torch.autograd.Function):
