@@ -177,7 +177,9 @@ def find_visits(problem: Problem, space: Space, weights: Array) -> float:
     long_run = len(problem.roots) > 0
     for node in range(n + 2):
         visits[node] = node == problem.roots[0] if long_run else weights[node] if node < n else 0.0
-    solve(problem, space, visits, np.bool_(True))
+    if not long_run:  # a root is the last of its class, and has nothing to carry forward
+        forward(problem.tree, space.factor, visits, np.bool_(True))
+    backward(problem.tree, space.factor, visits, np.bool_(True))
     total = metric = 0.0
     for s in range(n if long_run else 0):
         total += visits[s]
