@@ -60,6 +60,7 @@ def test_the_costs_of_two_biases():
     assert (bias.diff() < 0).all() and (noise.diff() > 0).all() and 0 < bias.hypot(noise).argmin() < 8
 
 
+@pytest.mark.slow
 def test_primal_dual_iterates_average_to_the_constrained_optimum():
     close(*example("constrained", updates=1900), 0, 0.05)
 
@@ -83,11 +84,11 @@ def test_the_semi_gradient_climbs_the_wrong_way():
     close([true[2], semi[2]], [1.25, 0.875], 0.01)
 
 
-@pytest.mark.parametrize("runs", [20, pytest.param(400, marks=pytest.mark.slow)])
-def test_ppo_sticks_when_it_samples(runs):
+@pytest.mark.slow
+def test_ppo_sticks_when_it_samples():
     """An independent implementation of the authors' set-up sticks in 37% of 400 runs."""
-    stuck, exact = example("hsu", runs=runs)
-    assert abs(stuck - 0.37) < 2.5 * math.sqrt(0.37 * 0.63 * (1 / runs + 1 / 400)) and exact > 0.99
+    stuck, exact = example("hsu", runs=400)
+    assert abs(stuck - 0.37) < 2.5 * math.sqrt(0.37 * 0.63 * 2 / 400) and exact > 0.99
 
 
 @pytest.mark.slow
@@ -122,6 +123,7 @@ def test_projected_ascent_reaches_the_optimum():
     close(*runpy.run_path(str(ROOT / "examples/projected.py"))["main"]())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_docs_code_runs_and_their_links_lead_somewhere(page):
     """Python blocks run as they are. Commands run with few updates, and the files that they name come first."""

@@ -65,6 +65,7 @@ def train(kind, mdp, logits, metric, make_update, sampled=False, every=1, count=
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.integers(0, 10**6),

@@ -60,6 +60,7 @@ def test_a_policy_an_estimator_and_an_update_of_ones_own(grid):
     assert records[-1].objective > records[0].objective and [r.update for r in records] == list(range(10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", ["grid", "lake"])
 @pytest.mark.parametrize("kind", ["value", "reward"])
 def test_reinforce_learns_for_each_of_ten_seeds(world, kind, request):

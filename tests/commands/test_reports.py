@@ -64,6 +64,7 @@ def test_exact_figures_lie_in_the_sampled_intervals(grid):
     assert findings["no γᵗ"].endless_bias is None and findings["cut short"].episodes_needed == float("inf")
 
 
+@pytest.mark.slow
 def test_audit_of_a_world_and_of_a_run(capsys):
     assert run("audit", "--episodes", 200) == 0
     assert "44%" in (text := capsys.readouterr().out) and "0.551%" in text

@@ -157,6 +157,7 @@ def test_users_text_cannot_steer_the_terminal(capsys):
     assert "[red]\\x1b[2J.txt" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_short_corridor_by_a_linear_policy(capsys):
     """Sutton and Barto, example 13.1: the best aliased policy goes right with chance 2 − √2."""
     words = "--env pgtorch/ShortCorridor-v0 --gamma 1 --policy linear --updates 500"

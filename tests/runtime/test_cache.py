@@ -40,6 +40,7 @@ def test_a_changed_constant_recompiles():
     assert call() == (6, False)
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_compiled_afresh():
     call()
     for damage in (lambda b: b"", lambda b: b[:-99], lambda b: b[:500] + bytes(2000) + b[2500:]):
