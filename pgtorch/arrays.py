@@ -60,6 +60,11 @@ def as_numbers(name: str, values: Any) -> Array | Tensor:
     return values if isinstance(values, Tensor) and differentiated(values) else as_array(name, values)
 
 
+def plain_array(numbers: Array | Tensor) -> Array:
+    """The result of `as_numbers` without its derivatives."""
+    return numbers.double().numpy(force=True) if isinstance(numbers, Tensor) else numbers
+
+
 def as_array(name: str, values: Any) -> Array:
     try:
         if isinstance(values, Tensor):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import check_not_vmapped, float64, scaled_by, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array
-from pgtorch.arrays import as_numbers
+from pgtorch.arrays import as_numbers, plain_array
 from pgtorch.checks import in_form_of, plain_policies
 from pgtorch.entropy import entropies, log_policy
 from pgtorch.errors import InputError, check_count, check_number
@@ -92,8 +92,7 @@ class Trace(NamedTuple):
 
     def task(self, mdp: TabularMDP, batch: tuple[int, ...]) -> tuple[TabularMDP, Array]:
         """The MDP whose states are the rows, and where its trajectories start, [1 or B, rows]."""
-        weights = fixed_weights(mdp, self.returns.weights, batch)
-        start = weights.numpy(force=True) if isinstance(weights, Tensor) else weights
+        start = plain_array(fixed_weights(mdp, self.returns.weights, batch))
         if not self.returns.timed:
             return self.returns.task(mdp), start
         return unrolled(mdp, self.tables), np.pad(start, ((0, 0), (0, (self.tables - 1) * mdp.n_states)))

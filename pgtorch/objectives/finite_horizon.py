@@ -22,7 +22,7 @@ from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import spread
-from pgtorch.arrays import Numbers, shaped
+from pgtorch.arrays import Numbers, plain_array, shaped
 from pgtorch.checks import as_policy, checked, in_form_of, plain_policies
 from pgtorch.entropy import NEGLIGIBLE, entropies, log_policy
 from pgtorch.errors import InputError, check_count, check_number
@@ -113,7 +113,7 @@ class FiniteHorizon:
     def optimum(self, mdp: TabularMDP) -> Optimum:
         """Backward induction."""
         self._check_size(mdp, 2 * mdp.n_states * mdp.n_actions)
-        mdp, values = mdp.snapshot(), _plain(self._final(mdp))
+        mdp, values = mdp.snapshot(), plain_array(self._final(mdp))
         table, policy = mdp.table, np.zeros((self.time_limit, mdp.n_states, mdp.n_actions))
         for pi in policy[::-1]:
             following = np.append(values, values @ table.initial if mdp.restarts else 0.0)
@@ -123,7 +123,7 @@ class FiniteHorizon:
                 pi[:], values = logits.softmax(-1).numpy(), self.entropy * logits.logsumexp(-1).numpy()
             else:
                 pi[np.arange(len(q)), q.argmax(-1)], values = 1, q.max(-1)
-        return Optimum(float(_plain(fixed_weights(mdp, self.weights))[0] @ values), torch.from_numpy(policy))
+        return Optimum(float(plain_array(fixed_weights(mdp, self.weights))[0] @ values), torch.from_numpy(policy))
 
     @property
     def _tables(self) -> int:
@@ -153,13 +153,9 @@ class FiniteHorizon:
     def _theorems(
         self, mdp: TabularMDP, pi: Tensor, weights: Any, final: Any, both_ways: bool = True
     ) -> Iterator["_Theorem"]:
-        weights, mdp = _plain(weights), mdp.snapshot()
+        weights, mdp = plain_array(weights), mdp.snapshot()
         for member, tables in enumerate(plain_policies(mdp, pi).unflatten(0, (-1, self._tables)).numpy()):
-            yield _Theorem(self, mdp, tables, weights[member % len(weights)], _plain(final), both_ways)
-
-
-def _plain(numbers: Array | Tensor) -> Array:
-    return numbers.double().numpy(force=True) if isinstance(numbers, Tensor) else numbers
+            yield _Theorem(self, mdp, tables, weights[member % len(weights)], plain_array(final), both_ways)
 
 
 class _Theorem:

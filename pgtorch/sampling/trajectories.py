@@ -12,6 +12,7 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import LONG_WORK, spread
+from pgtorch.arrays import plain_array
 from pgtorch.checks import as_policy, plain_policies
 from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import TabularMDP
@@ -63,7 +64,7 @@ def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
 def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int, generator: Generators) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from `start` [1 or B, S], that will take up to `steps` in all."""
     table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
-    starts = [tables_of(states, row) for row in (start.numpy(force=True) if isinstance(start, Tensor) else start)]
+    starts = [tables_of(states, row) for row in plain_array(start)]
     walks = []
     for member, seed in enumerate(draw_seeds(generator, len(pi))[:, 0].tolist()):
         outcomes = tables_of(first, pi[member].ravel()[mdp.pair] * table.probability, steps)
