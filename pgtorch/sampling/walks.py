@@ -76,7 +76,8 @@ def draw_bits(streams: Pointer, lane: int, ahead: int = 0) -> np.uint64:
 def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> None:
     """Play `lanes` episodes, numbered from `episode`, into `trail` [horizon, LANES], the outcome of each step.
 
-    `cursor` [3, LANES] ends with each lane's random stream, its state (−1 if it terminated) and its length.
+    `cursor` [3, LANES] has scratch for each lane's random stream, then its last state (−1 if it terminated) and
+    its length.
     """
     if lanes == LANES:
         _play_every_lane(walk, episode, trail, cursor)
