@@ -22,7 +22,7 @@ import numba
 
 from pgtorch.disk import replacing
 
-_TOOLS = "compiled.py", "intrinsics.py", "lanes.py", "products.py", "threads.py"
+_TOOLS = "compiled.py", "intrinsics.py", "lanes.py", "loops.py", "products.py", "threads.py"
 
 
 def _digest(content: bytes) -> bytes:

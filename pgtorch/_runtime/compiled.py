@@ -8,15 +8,18 @@ import numpy as np
 from numba.extending import overload
 
 from pgtorch._runtime.cache import KernelCache
+from pgtorch._runtime.loops import Compiler
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Pointer: TypeAlias = Any  # the address of an element, inside a kernel: p[i] has no bounds check
 Function = TypeVar("Function", bound=Callable[..., Any])
+#: What all compiled code has in common.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "pipeline_class": Compiler}
 
 
 def _compiler(**options: object) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
-        compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+        compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **OPTIONS, **options)(function)
         if not (options.get("no_cpython_wrapper") and options.get("forceinline")):  # those are kept in their callers
             compiled._cache = KernelCache(function)
         return cast(Function, compiled)
@@ -51,8 +54,7 @@ def by_type(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
         raise TypeError("this exists only inside kernels")
 
     def offer(kind: type, chosen: Any) -> None:
-        options: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
-        options["fastmath"] = chosen.targetoptions["fastmath"]
+        options = {**OPTIONS, "_nrt": False, "forceinline": True, "fastmath": chosen.targetoptions["fastmath"]}
         define = overload(method, strict=False, jit_options=options)
         define(lambda *types: chosen.py_func if types[0].instance_class is kind else None)
         method.__module__ = chosen.__module__  # where the cache looks for what it is made of
