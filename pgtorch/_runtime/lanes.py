@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.typeconv import Conversion
 from numba.extending import intrinsic, lower_cast, models, overload, register_model
 
-from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.compiled import Array, Pointer
 
 WIDTH = 4
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
@@ -87,6 +87,26 @@ _define("fadd", operator.add, operator.iadd)
 _define("fsub", operator.sub, operator.isub)
 _define("fmul", operator.mul, operator.imul)
 _define("fdiv", operator.truediv)
+
+
+def _load(_: Any, pointer: Any) -> Any:
+    """load(pointer) is the numbers that lie side by side from there, as lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.bitcast(arguments[0], _VECTOR.as_pointer()), align=8)
+
+    return _LANES(pointer), generate
+
+
+def _store(_: Any, pointer: Any, lanes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[1], builder.bitcast(arguments[0], _VECTOR.as_pointer()), align=8)
+
+    return types.none(pointer, _LANES), generate
+
+
+load: Callable[[Pointer], Any] = intrinsic(_load)
+store: Callable[[Pointer, Any], None] = intrinsic(_store)
 
 
 def interleave(members: Array) -> Array:

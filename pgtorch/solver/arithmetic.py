@@ -11,12 +11,13 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from pgtorch._runtime.compiled import Array, Pointer, inner_kernel
+from pgtorch._runtime.compiled import OPTIONS, Array, Pointer, inner_kernel, step_kernel
 from pgtorch._runtime.intrinsics import at, gemm, zero
+from pgtorch._runtime.lanes import WIDTH, fused, load, store
 
 _BITS = 512
 _STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)
-_BLAS_FROM = 200  # multiplications in a matrix product
+_BLAS_FROM = 1000  # multiplications in a matrix product
 
 
 def pack(mantissa: Array, exponent: Array | float = 0.0) -> Array:
@@ -59,15 +60,18 @@ def _wide_add(a: Any, b: Any) -> Any:
     return _normal(a.real + b.real / _STEP, a.imag) if a.imag - b.imag == 1 else a
 
 
-def _operation(plain: Callable[..., Any], wide: Callable[..., Any], *liberties: str) -> Callable[[Any, Any], Any]:
-    def operation(a: Any, b: Any) -> Any:
+def _operation(plain: Callable[..., Any], wide: Callable[..., Any], *liberties: str) -> Callable[..., Any]:
+    """One name for both. The first argument decides: a number of that kind, or a pointer to one."""
+
+    def operation(*arguments: Any) -> Any:
         raise TypeError("this exists only inside kernels")
 
-    options = {"fastmath": {"contract", *liberties}, "forceinline": True, "error_model": "numpy"}
-    overload(operation, strict=False, jit_options=options)(lambda a, b: plain if a == types.float64 else None)
-    overload(operation, strict=False, jit_options={"error_model": "numpy"})(
-        lambda a, b: wide if a == types.complex128 else None
-    )
+    def offer(kind: Any, function: Callable[..., Any], **options: Any) -> None:
+        define = overload(operation, strict=False, jit_options=OPTIONS | options)
+        define(lambda *given: function if given[0] in (kind, types.CPointer(kind)) else None)
+
+    offer(types.float64, plain, fastmath={"contract", *liberties}, forceinline=True)
+    offer(types.complex128, wide)
     return operation
 
 
@@ -96,6 +100,40 @@ def dot(a: Pointer, b: Pointer, n: int) -> Any:
 
 
 @inner_kernel
+def _lane_sums(c: Pointer, a: Pointer, b: Pointer, inner: int, steps: tuple[int, int]) -> Any:
+    sums = load(c)
+    for k in range(inner):
+        sums = fused(a[k * steps[0]], load(at(b, k * steps[1])), sums)
+    return sums
+
+
+def _plain_row(c: Pointer, a: Pointer, b: Pointer, columns: int, inner: int, steps: tuple[int, int]) -> None:
+    last = columns - WIDTH
+    if last < 0:
+        for j in range(columns):
+            result = c[j]
+            for k in range(inner):
+                result += a[k * steps[0]] * b[k * steps[1] + j]
+            c[j] = result
+        return
+    ending = _lane_sums(at(c, last), a, at(b, last), inner, steps)  # it overlaps others, so it is read before them
+    for j in range(0, last, WIDTH):
+        store(at(c, j), _lane_sums(at(c, j), a, at(b, j), inner, steps))
+    store(at(c, last), ending)
+
+
+def _wide_row(c: Pointer, a: Pointer, b: Pointer, columns: int, inner: int, steps: tuple[int, int]) -> None:
+    for k in range(inner):
+        factor, row = a[k * steps[0]], at(b, k * steps[1])
+        for j in range(columns if factor != 0 else 0):
+            c[j] = add(c[j], mul(factor, row[j]))
+
+
+#: c += a B for one row c, where `steps` are the strides of a and of B.
+_add_to_row = _operation(_plain_row, _wide_row)
+
+
+@step_kernel
 def multiply_add(
     c: Pointer, a: Pointer, b: Pointer, shape: tuple[int, int, int], strides: tuple[int, int], transposed: bool
 ) -> None:
@@ -103,10 +141,6 @@ def multiply_add(
     (rows, columns, inner), (ldc, ld) = shape, strides
     if rows * columns * inner >= _BLAS_FROM and gemm(transposed, shape, a, b, c, (ld, ld, ldc)):
         return
-    for k in range(inner):
-        for i in range(rows):
-            factor = a[k * ld + i] if transposed else a[i * ld + k]
-            if factor != 0:
-                target, source = at(c, i * ldc), at(b, k * ld)
-                for j in range(columns):
-                    target[j] = add(target[j], mul(factor, source[j]))
+    down, along = (1, ld) if transposed else (ld, 1)
+    for i in range(rows):
+        _add_to_row(at(c, i * ldc), at(a, i * down), b, columns, inner, (along, ld))
