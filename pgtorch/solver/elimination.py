@@ -16,6 +16,7 @@ from pgtorch.solver.arithmetic import add, div, dot, mul, multiply_add, sub, tot
 from pgtorch.solver.ordering import Tree
 
 Span: TypeAlias = tuple[int, int]
+Pointers: TypeAlias = tuple[Pointer, Pointer, Pointer]
 
 # Rows of differences share matrix products: a band for what lies after it, and a block for the rest.
 _BAND, _BLOCK = 128, 16
@@ -29,11 +30,16 @@ def eliminate(tree: Tree, factor: Array, scratch: Array) -> None:
         k, m = front.pivots, front.size
         rows, columns = at(factor, front.panel), at(factor, tree.half + front.panel)
         _eliminate_pivots(rows, columns, k, m)
-        rest = at(scratch, front.block)
-        multiply_add(rest, at(columns, k), at(rows, k), (m - k - 1, m - k, k), (m - k, m), True)
-        parent = tree.fronts[front.parent]
+        parent, above, r = tree.fronts[front.parent], at(tree.above, front.nodes + k), m - k
         panels = at(factor, parent.panel), at(factor, tree.half + parent.panel), at(scratch, parent.block)
-        _hand_up(rest, m - k, at(tree.above, front.nodes + k), panels, parent.pivots, parent.size)
+        rest = at(scratch, front.block), at(columns, k), at(rows, k)
+        if k == 1 and tree.fronts[f - 1].parent != f:  # most fronts: one pivot and no child, so they need no scratch
+            _hand_up(rest, True, r, above, panels, parent.pivots, parent.size)
+            continue
+        multiply_add(rest[0], rest[1], rest[2], (r - 1, r, k), (r, m), True)
+        _hand_up(rest, False, r, above, panels, parent.pivots, parent.size)
+        for entry in range((r - 1) * r):
+            rest[0][entry] = zero(rows)
 
 
 @inner_kernel
@@ -53,22 +59,27 @@ def _eliminate_pivots(rows: Pointer, columns: Pointer, k: int, m: int) -> None:
 
 
 @inner_kernel
-def _hand_up(rest: Pointer, r: int, above: Pointer, parent: tuple[Pointer, Pointer, Pointer], k: int, m: int) -> None:
-    """Move the links among the rest into the parent: its panels where they touch its pivots, else its own rest."""
+def _link(rest: Pointers, is_leaf: bool, r: int, a: int, b: int) -> Any:
+    """The weight from a to b among the rest: in its block or, for a leaf, the product of its column and its row."""
+    block, column, row = rest
+    return mul(column[a], row[b]) if is_leaf else block[a * r + b]
+
+
+@inner_kernel
+def _hand_up(rest: Pointers, is_leaf: bool, r: int, above: Pointer, parent: Pointers, k: int, m: int) -> None:
+    """Add the links among the rest to the parent: its panels where they touch its pivots, else its own rest."""
     rows, columns, parent_rest = parent
     split = 0
     while above[split] < k:
         row, column = at(rows, above[split] * m), at(columns, above[split] * m)
         for b in range(split + 1, r):
-            row[above[b]] = add(row[above[b]], rest[split * r + b])
-            column[above[b]] = add(column[above[b]], rest[b * r + split])
+            row[above[b]] = add(row[above[b]], _link(rest, is_leaf, r, split, b))
+            column[above[b]] = add(column[above[b]], _link(rest, is_leaf, r, b, split))
         split += 1
     for a in range(split, r - 1):
         row = at(parent_rest, (above[a] - k) * (m - k) - k)
         for b in range(split, r):
-            row[above[b]] = add(row[above[b]], rest[a * r + b])
-    for entry in range((r - 1) * r):
-        rest[entry] = zero(rest)
+            row[above[b]] = add(row[above[b]], _link(rest, is_leaf, r, a, b))
 
 
 @step_kernel
