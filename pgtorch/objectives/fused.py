@@ -229,20 +229,21 @@ def to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None
     """Turn q into ∂J/∂π(a|s) = visits(s) · advantage(s, a)."""
     n_states, n_actions = pi.shape
     for s in range(n_states):
-        row, q, total = at(pi, s * n_actions), at(result, s * n_actions), 0.0
+        row, q = at(pi, s * n_actions), at(result, s * n_actions)
+        total = mean = rest = 0.0
         for a in range(n_actions):
             total += row[a]
+            mean += row[a] * q[a]
         scale = 1 / total
         for a in range(n_actions if entropy != 0 else 0):
             q[a] -= entropy * (log_share(row, n_actions, a, scale) if row[a] * scale > NEGLIGIBLE else -1.0)
-        # Centring twice keeps the tiny advantage of a nearly certain action, which once would round away.
-        for factor in (1.0, visits[s] * scale):
-            mean = 0.0
-            for a in range(n_actions):
-                mean += row[a] * q[a]
-            mean *= scale
-            for a in range(n_actions):
-                q[a] = factor * (q[a] - mean)
+        # Centring again takes in the entropy, and keeps the tiny advantage of a nearly certain action.
+        mean *= scale
+        for a in range(n_actions):
+            rest += row[a] * (q[a] - mean)
+        rest, weight = rest * scale, at(visits, s)[0] * scale
+        for a in range(n_actions):
+            q[a] = weight * ((q[a] - mean) - rest)
 
 
 @lean_kernel
