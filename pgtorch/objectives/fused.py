@@ -26,6 +26,7 @@ from pgtorch.solver.graph import closed_classes, graph_of
 from pgtorch.solver.ordering import Tree, analyse
 
 _PAGE, _MANY_PAGES = 512, 10_000  # numbers in a page of memory
+_SMALL_BIAS = 64  # times the mean of |r_π − r̄_π|: subtracting two such values costs six bits of that mean
 
 
 class Problem(NamedTuple):
@@ -199,28 +200,46 @@ def anchor(problem: Problem, pi: Array, space: Space) -> None:
     factorise(problem, pi, space, np.int64(root), space.values[root])
 
 
+@inner_kernel
+def _find_small_bias(tree: Tree, space: Space, surplus: float) -> bool:
+    """After `forward`, finish the values in `rows`. Returns whether they are small beside the mean `surplus`."""
+    bias, largest = space.rows, 0.0
+    for node in range(len(space.values)):
+        bias[node] = space.values[node]
+    backward(tree, space.factor, bias, np.bool_(False))
+    for node in range(len(space.values)):
+        largest = max(largest, abs(bias[node]))
+    return largest < _SMALL_BIAS * surplus
+
+
 @step_kernel
 def find_action_values(problem: Problem, space: Space, result: Array, pay: float) -> None:
     """q from the rewards in `values`, and `pay` times the outcomes' own.
 
-    Near γ = 1 it is up to a constant in each state, and never subtracts two values.
+    Near γ = 1 it is up to a constant in each state, and never subtracts two large values.
     """
-    tree, gamma, values, gain = problem.tree, problem.gamma, space.values, 0.0
-    for s in range(len(result) if len(problem.roots) else 0):
+    tree, gamma, values, long_run = problem.tree, problem.gamma, space.values, len(problem.roots) > 0
+    gain = surplus = 0.0
+    for s in range(len(result) if long_run else 0):
         gain += space.visits[s] * values[s]
-    for s in range(len(result)):
+    for s in range(len(result) if long_run else 0):
         values[s] -= gain
+        surplus += space.visits[s] * abs(values[s])
     forward(tree, space.factor, values, np.bool_(False))
-    if gamma > WELL_CONDITIONED:
-        differences(tree, space.factor, values, space.rows, space.rows[tree.half :])
-    else:
+    x, by_differences = at(values, 0), False
+    if gamma <= WELL_CONDITIONED:
         backward(tree, space.factor, values, np.bool_(False))
-    q, pair, head, x = at(result, 0), at(problem.pair, 0), at(problem.head, 0), at(values, 0)
+    elif long_run and _find_small_bias(tree, space, surplus):
+        x = at(space.rows, 0)
+    else:
+        by_differences = True
+        differences(tree, space.factor, values, space.rows, space.rows[tree.half :])
+    q, pair, head = at(result, 0), at(problem.pair, 0), at(problem.head, 0)
     probability, paid = at(problem.probability, 0), at(problem.reward, 0)
     for entry in range(result.size):
         q[entry] = 0
     for o in range(len(problem.pair)):
-        step = link_difference(tree, space.rows, o) if gamma > WELL_CONDITIONED else x[head[o]]
+        step = link_difference(tree, space.rows, o) if by_differences else x[head[o]]
         q[pair[o]] += probability[o] * (pay * paid[o] + gamma * step)
 
 

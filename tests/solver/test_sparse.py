@@ -1,5 +1,7 @@
 """What only the compiled path does: large fronts, large worlds, threads and its own derivative rules."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -11,6 +13,7 @@ import pgtorch as pg
 from pgtorch.softmax import softmax
 from pgtorch.solver import ordering
 
+import oracle
 from support import close, corridor, gradient, random_logits, random_mdp, uniform
 
 QUANTITIES = {
@@ -67,6 +70,14 @@ def test_large_fronts_agree_with_a_dense_solve(seed, n_states, branching):
 
     for derive in (torch.autograd.functional.jacobian, lambda f, x: torch.autograd.functional.vhp(f, x, direction)[1]):
         close(derive(ours, logits), derive(dense, logits), 1e-11)
+
+
+@pytest.mark.parametrize("sigma", [0, 1, 2, 3, 5, 8])
+def test_the_gradient_keeps_its_digits_as_the_bias_grows(sigma, grid):
+    """The kernel subtracts values while they are small. Doing so at σ = 8 would lose two digits."""
+    for seed in range(3):
+        logits = random_logits(grid, seed, sigma)
+        close(gradient(partial(pg.average_reward, grid), logits), oracle.long_run(grid, logits, 60)[1], 2e-15)
 
 
 def test_a_ring_of_100000_states():
