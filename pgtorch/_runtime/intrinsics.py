@@ -39,6 +39,22 @@ def _zero(_: Any, pointer: Any) -> Any:
 zero: Callable[[Pointer], Any] = intrinsic(_zero)
 
 
+def _add_two(_: Any, pointer: Any, first: Any, second: Any) -> Any:
+    """add_two(pointer, first, second) adds them to the two numbers there, with one load and one store."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        both = ir.VectorType(ir.DoubleType(), 2)(ir.Undefined)
+        for place, number in enumerate(arguments[1:]):
+            both = builder.insert_element(both, number, cgutils.int32_t(place))
+        target = builder.bitcast(arguments[0], both.type.as_pointer())
+        builder.store(builder.fadd(builder.load(target, align=8), both), target, align=8)
+
+    return types.none(pointer, types.float64, types.float64), generate
+
+
+add_two: Callable[[Pointer, float, float], None] = intrinsic(_add_two)
+
+
 def _wide_product(_: Any, a: Any, b: Any) -> Any:
     """The high and the low 64 bits of an unsigned product."""
     halves = types.UniTuple(types.uint64, 2)

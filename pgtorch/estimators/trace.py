@@ -3,7 +3,7 @@
     ĝ = weight · Σ_{t<H} ωᵗ ψ_t (G_t − b(S_t)),    where    G_t = δ_t + c G_{t+1}.
 
 They differ in the signal δ, its decay c and the fade ω. As ψ_t depends on the pair (S_t, A_t) alone, the sampler
-need only add up ωᵗ G_t and ωᵗ for each pair. `credit_steps` in `sampling/walks.py` does that, and `surrogate` turns
+need only add up ωᵗ G_t and ωᵗ for each pair. `credit_return` in `sampling/walks.py` does that, and `surrogate` turns
 the sums into a gradient.
 """
 

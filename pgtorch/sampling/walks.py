@@ -1,16 +1,18 @@
 """The compiled sampler. Each episode has a random stream of its own, so threads cannot change a result."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from pgtorch._runtime.compiled import Array, Pointer, by_type, inline_kernel, inner_kernel, lean_kernel, step_kernel
-from pgtorch._runtime.intrinsics import at, wide_product
+from pgtorch._runtime.intrinsics import add_two, at, wide_product
 from pgtorch.sampling.tables import Tables, pick
 
 #: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
 LANES = 8
 _GOLDEN, _TICK = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xA0761D6478BD642F)
+#: What a step passes to the one before it: the return or its carry, and the estimate of the metric.
+Carried: TypeAlias = tuple[float, float]
 
 
 class Walk(NamedTuple):
@@ -116,36 +118,51 @@ def _play_lanes(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Arra
             break
 
 
+@inner_kernel
+def _final_value(credit: Credit | TdCredit, last: int) -> float:
+    return at(credit.final, last)[0] if last >= 0 and len(credit.final) else 0.0
+
+
+@inner_kernel
+def _end_returns(credit: Credit, last: int) -> Carried:
+    return _final_value(credit, last), _final_value(credit, last)
+
+
+@inner_kernel
+def _end_td_errors(credit: TdCredit, last: int) -> Carried:
+    return at(credit.carried, last)[0] if last >= 0 else 0.0, _final_value(credit, last)
+
+
+@inner_kernel
+def credit_return(credit: Credit, o: int, fade: float, later: Carried, sums: Pointer) -> Carried:
+    """Add the return of a step with outcome `o`, and its visit, to `sums` [pairs, 2]."""
+    paid = at(credit.reward, o)[0]
+    future = (paid - credit.center) + credit.decay * later[0]
+    add_two(at(sums, 2 * at(credit.pair, o)[0]), fade * future, fade)
+    return future, paid + credit.discount * later[1]
+
+
+@inner_kernel
+def credit_td_error(credit: TdCredit, o: int, fade: float, later: Carried, sums: Pointer) -> Carried:
+    terms = at(credit.terms, 5 * o)
+    add_two(at(sums, 2 * at(credit.pair, o)[0]), fade * (terms[0] + later[0]), fade)
+    return terms[1] + terms[2] * later[0], terms[3] + terms[4] * later[1]
+
+
+_at_end = by_type({Credit: _end_returns, TdCredit: _end_td_errors})
+_step_back = by_type({Credit: credit_return, TdCredit: credit_td_error})
+
+
 @inline_kernel
 def credit_steps(credit: Credit, outcomes: Array, last: int, sums: Array) -> float:
     """Add a trajectory's returns and visits to `sums` [pairs, 2]. Returns its discounted or total reward.
 
     `last` is the state in which it was cut, or −1.
     """
-    pair, reward, target, fades = at(credit.pair, 0), at(credit.reward, 0), at(sums, 0), at(credit.fades, 0)
-    future = total = credit.final[last] if last >= 0 and len(credit.final) else 0.0
+    later: Carried = _at_end(credit, last)
     for t in range(len(outcomes) - 1, -1, -1):
-        o, fade = outcomes[np.uint64(t)], fades[t]
-        paid, own = reward[o], at(target, 2 * pair[o])
-        future, total = (paid - credit.center) + credit.decay * future, paid + credit.discount * total
-        own[0], own[1] = own[0] + fade * future, own[1] + fade
-    return total
-
-
-@inner_kernel
-def credit_td_errors(credit: TdCredit, outcomes: Array, last: int, sums: Array) -> float:
-    pair, target, fades = at(credit.pair, 0), at(sums, 0), at(credit.fades, 0)
-    carry = credit.carried[last] if last >= 0 else 0.0
-    total = credit.final[last] if last >= 0 and len(credit.final) else 0.0
-    for t in range(len(outcomes) - 1, -1, -1):
-        o, fade = outcomes[np.uint64(t)], fades[t]
-        terms, own = at(credit.terms, 5 * o), at(target, 2 * pair[o])
-        own[0], own[1] = own[0] + fade * (terms[0] + carry), own[1] + fade
-        carry, total = terms[1] + terms[2] * carry, terms[3] + terms[4] * total
-    return total
-
-
-_credit = by_type({Credit: credit_steps, TdCredit: credit_td_errors})
+        later = _step_back(credit, outcomes[t], credit.fades[t], later, at(sums, 0))
+    return later[1]
 
 
 @inner_kernel
@@ -154,12 +171,24 @@ def tally_episodes(
 ) -> tuple[float, int, int]:
     """Play and credit episodes `first` to `stop`. Returns their rewards, their steps, and those cut."""
     total, steps, cut = 0.0, 0, 0
+    states, lengths, fades, target = at(cursor, LANES), at(cursor, 2 * LANES), at(credit.fades, 0), at(sums, 0)
     for episode in range(first, stop, LANES):
         lanes = min(LANES, stop - episode)
         play(walk, episode, lanes, trail, cursor)
-        for lane in range(lanes):
-            total += _credit(credit, trail[: cursor[2, lane], lane], cursor[1, lane], sums)
-            steps, cut = steps + cursor[2, lane], cut + (cursor[1, lane] >= 0)
+        if lanes % 2:  # the last is paired with an empty one
+            states[lanes], lengths[lanes] = -1, 0
+        for lane in range(0, lanes, 2):  # two at once, as each step waits for the one after it
+            one, other = _at_end(credit, states[lane]), _at_end(credit, states[lane + 1])
+            length, other_length = lengths[lane], lengths[lane + 1]
+            for t in range(max(length, other_length) - 1, -1, -1):
+                outcomes, fade = at(trail, t * LANES + lane), fades[t]
+                if t < length:
+                    one = _step_back(credit, outcomes[0], fade, one, target)
+                if t < other_length:
+                    other = _step_back(credit, outcomes[1], fade, other, target)
+            total += one[1] + other[1]
+            steps += length + other_length
+            cut += (states[lane] >= 0) + (states[lane + 1] >= 0)
     return total, steps, cut
 
 
