@@ -80,7 +80,9 @@ def _pull_back(pi: Array, outer: Array, result: Array) -> None:
 def _by_rows(step: Callable[..., None], first: Array, second: Array) -> Tensor:
     """The result of step(first, second, result) on rows, which takes about 4 ns for each entry."""
     result, n = np.empty(first.shape), first.shape[-1]
-    rows = [np.ascontiguousarray(array).reshape(-1, n) for array in (first, second, result)]
+    rows = [np.ascontiguousarray(first), np.ascontiguousarray(second), result]
+    if first.ndim != 2:
+        rows = [array.reshape(-1, n) for array in rows]
     if result.size < _THREADS_FROM:
         step(*rows)
     else:
