@@ -17,7 +17,7 @@ from pgtorch._runtime.lanes import WIDTH, fused, load, store
 
 _BITS = 512
 _STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)
-_BLAS_FROM = 1000  # multiplications in a matrix product
+_BLAS_FROM = 1000  # multiplications in a matrix product. With only a few rows, its copying never pays.
 
 
 def pack(mantissa: Array, exponent: Array | float = 0.0) -> Array:
@@ -139,7 +139,7 @@ def multiply_add(
 ) -> None:
     """C += A B, or Aᵀ B. `shape` is (rows, columns, inner); `strides` are those of C, and of both A and B."""
     (rows, columns, inner), (ldc, ld) = shape, strides
-    if rows * columns * inner >= _BLAS_FROM and gemm(transposed, shape, a, b, c, (ld, ld, ldc)):
+    if rows > WIDTH and rows * columns * inner >= _BLAS_FROM and gemm(transposed, shape, a, b, c, (ld, ld, ldc)):
         return
     down, along = (1, ld) if transposed else (ld, 1)
     for i in range(rows):

@@ -38,7 +38,7 @@ def eliminate(tree: Tree, factor: Array, scratch: Array) -> None:
             continue
         multiply_add(rest[0], rest[1], rest[2], (r - 1, r, k), (r, m), True)
         _hand_up(rest, False, r, above, panels, parent.pivots, parent.size)
-        for entry in range((r - 1) * r):
+        for entry in range(r * r):
             rest[0][entry] = zero(rows)
 
 
@@ -76,10 +76,12 @@ def _hand_up(rest: Pointers, is_leaf: bool, r: int, above: Pointer, parent: Poin
             row[above[b]] = add(row[above[b]], _link(rest, is_leaf, r, split, b))
             column[above[b]] = add(column[above[b]], _link(rest, is_leaf, r, b, split))
         split += 1
-    for a in range(split, r - 1):
-        row = at(parent_rest, (above[a] - k) * (m - k) - k)
+    for a in range(split, r - 1, 2):  # an odd row is paired with the ground's, which holds zeros
+        row, below = at(parent_rest, (above[a] - k) * (m - k) - k), at(parent_rest, (above[a + 1] - k) * (m - k) - k)
         for b in range(split, r):
-            row[above[b]] = add(row[above[b]], _link(rest, is_leaf, r, a, b))
+            j = above[b]
+            row[j] = add(row[j], _link(rest, is_leaf, r, a, b))
+            below[j] = add(below[j], _link(rest, is_leaf, r, a + 1, b))
 
 
 @step_kernel
