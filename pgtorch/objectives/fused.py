@@ -120,8 +120,8 @@ def clear(space: Space) -> None:
 
 
 @step_kernel
-def factorise(problem: Problem, pi: Array, space: Space, root: np.int64, less: float) -> bool:
-    """Eliminate, with the class that is reached grounded at `root`, and leave r_π + τH − `less` in `values`.
+def _assemble(problem: Problem, pi: Array, space: Space, root: np.int64, less: float) -> bool:
+    """Place the links, with the class that is reached grounded at `root`, and leave r_π + τH − `less` in `values`.
 
     The factor must be `clear`. Returns whether this path can take `pi`.
     """
@@ -154,7 +154,15 @@ def factorise(problem: Problem, pi: Array, space: Space, root: np.int64, less: f
     links[leaks[n_states]] += len(problem.restarts) == 0
     for k in range(len(problem.roots)):
         links[leaks[problem.roots[k] if k else root]] += 1
-    eliminate(problem.tree, space.factor, space.scratch)
+    return True
+
+
+@inner_kernel
+def factorise(problem: Problem, pi: Array, space: Space, root: np.int64, less: float, done: int = 0) -> bool:
+    """`_assemble` and eliminate, or go on from the fronts that are `done`."""
+    if not done and not _assemble(problem, pi, space, root, less):
+        return False
+    eliminate(problem.tree, space.factor, space.scratch, np.int64(done), len(problem.tree.fronts) - 1)
     return True
 
 
@@ -266,30 +274,58 @@ def to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None
 
 
 @lean_kernel
-def _evaluate(problem: Problem, pi: Array, weights: Array, value: Array, gradient: Array, whole: Array) -> None:
+def _evaluate(
+    problem: Problem, pi: Array, weights: Array, value: Array, gradient: Array, whole: Array, done: int
+) -> None:
     """Fill `value` [B], with NaN where it declines, and `gradient` [B, S, A] unless that is empty."""
     space, root = divide(problem, pi.shape[1], whole), first_root(problem)
     for member in range(len(pi)):
         value[member] = np.nan
         if member:
             clear(space)
-        if factorise(problem, pi[member], space, root, 0.0):
+        if factorise(problem, pi[member], space, root, 0.0, done):
             value[member] = find_visits(problem, space, weights[member % len(weights)])
         if len(gradient) and not math.isnan(value[member]):
             find_action_values(problem, space, gradient[member], 1.0)
             to_gradient(pi[member], space.visits, problem.entropy, gradient[member])
 
 
+@lean_kernel
+def _assemble_in(problem: Problem, pi: Array, whole: Array) -> bool:
+    return _assemble(problem, pi, divide(problem, len(pi), whole), first_root(problem), 0.0)
+
+
+@lean_kernel
+def _eliminate_in(problem: Problem, n_states: int, whole: Array, first: int, stop: int) -> None:
+    space = divide(problem, n_states, whole)
+    eliminate(problem.tree, space.factor, space.scratch, first, stop)
+
+
+def _begin_forked(mdp: TabularMDP, problem: Problem, pi: Array, fork: tuple[int, ...]) -> tuple[Array, int] | None:
+    """For one large policy, a space in which two threads have eliminated the first fronts, and how many those are."""
+    analysis, space = mdp.derived(analyse), new_space(mdp, problem.gamma)
+    if not _assemble_in(problem, pi, space):
+        return None
+
+    def task(first: int, stop: int) -> None:
+        _eliminate_in(problem, mdp.n_states, space, fork[first], fork[stop])
+
+    spread(task, 2, analysis.work / 2, analysis.is_tiled)
+    return space, fork[2]
+
+
 def _first_order(
     mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, differentiate: bool
 ) -> tuple[Array, Array]:
     value, gradient = np.empty(len(pi)), np.empty((len(pi) if differentiate else 0, *pi.shape[1:]))
+    analysis = mdp.derived(analyse)
+    begun = analysis.fork and len(pi) == 1 and _begin_forked(mdp, problem, pi[0], analysis.fork)
 
     def task(first: int, stop: int) -> None:
         own = weights if len(weights) < 2 else weights[first:stop]
-        _evaluate(problem, pi[first:stop], own, value[first:stop], gradient[first:stop], new_space(mdp, problem.gamma))
+        space, done = begun or (new_space(mdp, problem.gamma), 0)
+        _evaluate(problem, pi[first:stop], own, value[first:stop], gradient[first:stop], space, done)
 
-    analysis = mdp.derived(analyse)
     spread(task, len(pi), analysis.work, analysis.is_tiled)
     if mdp.masked:
         gradient *= mdp.mask

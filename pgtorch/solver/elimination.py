@@ -23,9 +23,12 @@ _BAND, _BLOCK = 128, 16
 
 
 @step_kernel
-def eliminate(tree: Tree, factor: Array, scratch: Array) -> None:
-    """Turn the links' weights, added up in their slots, into the factor. `scratch` is zero before and after."""
-    for f in range(len(tree.fronts) - 1):
+def eliminate(tree: Tree, factor: Array, scratch: Array, first: int | np.int64, stop: int) -> None:
+    """Turn the links' weights, added up in their slots, into the factor: for the fronts from `first` to `stop`.
+
+    `scratch` is zero before the first front of all, and after the last but the ground's.
+    """
+    for f in range(first, stop):
         front = tree.fronts[f]
         k, m = front.pivots, front.size
         rows, columns = at(factor, front.panel), at(factor, tree.half + front.panel)

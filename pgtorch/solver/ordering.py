@@ -22,6 +22,7 @@ from pgtorch.solver.graph import adjacency, graph_of
 # `nodes`, `panel`, `block` and `square` are offsets: into the node lists, into each half of the factor
 # (pivots × size), and into two kinds of scratch space (rest × rest, size × size).
 _FRONT = np.dtype([(name, np.int64) for name in ("pivots", "size", "parent", "nodes", "panel", "block", "square")])
+_FORK_FROM = 2_000_000  # nanoseconds of elimination, from which a second thread pays
 
 
 class Tree(NamedTuple):
@@ -41,6 +42,7 @@ class Analysis(NamedTuple):
     square_space: int
     work: float  # roughly the nanoseconds of one elimination
     is_tiled: bool
+    fork: tuple[int, int, int] | None  # the bounds of the first two runs of fronts, which share no memory
 
 
 @of_links
@@ -60,12 +62,17 @@ def analyse(mdp: TabularMDP) -> Analysis:
     fronts, front_of = _fronts(top, parent, count)
     n_nodes, half = int(fronts["nodes"][-1]) + 1, int(fronts["panel"][-1])
     block_space, square_space = _lay_out_scratch(fronts)
+    work = 10 * len(tail) + 4 * half + 0.05 * np.dot(fronts["pivots"], fronts["size"] ** 2.0)
+    first, last = _best_subtree(fronts) if work > _FORK_FROM else (0, 0)
+    fork = (0, first, last) if first else None
+    if fork:  # the subtree gets scratch of its own
+        fronts["block"][first : last + 1] += block_space
+        block_space = int((fronts["block"] + (fronts["size"] - fronts["pivots"]) ** 2).max())
     check_memory(mdp, 8 * (3 * half + block_space + square_space))
     ranked, above = _front_nodes(links.indptr, links.indices, order, rank, fronts, front_of, n_nodes)
     slots = _slots(rank[tail], rank[head], fronts, front_of, ranked, half)
     tree = Tree(fronts, np.append(order, size).astype(np.uint32)[ranked], above, slots, half)
-    work = 10 * len(tail) + 4 * half + 0.05 * np.dot(fronts["pivots"], fronts["size"] ** 2.0)
-    return Analysis(tree, rank[:size], block_space, square_space, float(work), is_tiled(tree))
+    return Analysis(tree, rank[:size], block_space, square_space, float(work), is_tiled(tree), fork)
 
 
 def is_tiled(tree: Tree) -> bool:
@@ -234,6 +241,22 @@ def _lay_out_scratch(fronts: Array) -> tuple[int, int]:
         fronts[f].block += side[f] * peak[0]
         fronts[f].square += side[f] * peak[2]
     return peak[0] + peak[1], peak[2] + peak[3]
+
+
+@kernel
+def _best_subtree(fronts: Array) -> tuple[int, int]:
+    """The first and last front of the subtree that saves most beside the fronts before it; zeros if little."""
+    n = len(fronts)
+    first, before = np.arange(n), np.zeros(n)  # each subtree's first front, and the cost of those before each front
+    best, most = 0, _FORK_FROM / 4
+    for f in range(n - 1):
+        front = fronts[f]
+        before[f + 1] = before[f] + _cost(front.pivots, front.size - front.pivots)
+        first[front.parent] = min(first[front.parent], first[f])
+        saved = min(before[first[f]], before[f] - before[first[f]])
+        if saved > most:
+            best, most = f, saved
+    return first[best], best
 
 
 @kernel

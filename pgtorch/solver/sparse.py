@@ -36,7 +36,7 @@ def _place(tree: Tree, weights: Array, factor: Array) -> None:
 def _eliminate_each(tree: Tree, weights: Array, factors: Array, scratch: Array) -> None:
     for member in range(len(factors)):
         _place(tree, weights[member], factors[member])
-        eliminate(tree, factors[member], scratch)
+        eliminate(tree, factors[member], scratch, np.int64(0), len(tree.fronts) - 1)
 
 
 @lean_kernel

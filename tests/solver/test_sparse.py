@@ -123,6 +123,18 @@ def test_threads_and_batches_change_no_bit():
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("metric", [pg.AverageValue(0.9), pg.AverageValue(0.9999), pg.AverageReward()])
+def test_two_subtrees_at_once_give_the_bits_of_one_pass(metric):
+    mdp = pg.make_mdp("pgtorch/GridWorld-v0", {"layout": ["." * 120] * 119 + ["." * 119 + "G"]})
+    assert mdp.derived(ordering.analyse).fork
+    logits = random_logits(mdp)
+    in_one_pass = gradient(lambda pi: metric(mdp, pi).sum(), logits.expand(2, -1, -1))[0]  # a batch does not fork
+    for _ in range(5):
+        assert torch.equal(gradient(partial(metric, mdp), logits), in_one_pass)
+    with pytest.raises(ValueError, match="sums to 5"):
+        metric(mdp, torch.ones_like(logits))
+
+
 def test_a_factor_that_cannot_fit_is_refused_with_its_size(monkeypatch):
     monkeypatch.setattr(ordering, "memory_limit", lambda: 10**9)
     mdp = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 30_000})
