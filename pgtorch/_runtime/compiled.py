@@ -13,7 +13,7 @@ from pgtorch._runtime.loops import Compiler
 Array: TypeAlias = np.ndarray[Any, Any]
 Pointer: TypeAlias = Any  # the address of an element, inside a kernel: p[i] has no bounds check
 Function = TypeVar("Function", bound=Callable[..., Any])
-#: What all compiled code has in common.
+#: What the kernels and their overloads have in common.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "pipeline_class": Compiler}
 
 

@@ -277,7 +277,10 @@ def to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None
 def _evaluate(
     problem: Problem, pi: Array, weights: Array, value: Array, gradient: Array, whole: Array, done: int
 ) -> None:
-    """Fill `value` [B], with NaN where it declines, and `gradient` [B, S, A] unless that is empty."""
+    """Fill `value` [B], with NaN where it declines, and `gradient` [B, S, A] unless that is empty.
+
+    `done` is 0 or, for a single policy, the number of fronts that `whole` already holds eliminated.
+    """
     space, root = divide(problem, pi.shape[1], whole), first_root(problem)
     for member in range(len(pi)):
         value[member] = np.nan

@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, Pointer, by_type, inline_kernel, inner_kernel, lean_kernel, step_kernel
+from pgtorch._runtime.compiled import Array, Pointer, by_type, inner_kernel, lean_kernel, step_kernel
 from pgtorch._runtime.intrinsics import add_two, at, wide_product
 from pgtorch.sampling.tables import Tables, pick
 
@@ -153,7 +153,7 @@ _at_end = by_type({Credit: _end_returns, TdCredit: _end_td_errors})
 _step_back = by_type({Credit: credit_return, TdCredit: credit_td_error})
 
 
-@inline_kernel
+@lean_kernel
 def credit_steps(credit: Credit, outcomes: Array, last: int, sums: Array) -> float:
     """Add a trajectory's returns and visits to `sums` [pairs, 2]. Returns its discounted or total reward.
 
