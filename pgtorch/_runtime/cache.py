@@ -60,7 +60,7 @@ class KernelCache:
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         function = self._function
-        case = ascii([inspect.getfile(function), signature, codegen.magic_tuple()]).encode()
+        case = ascii([function.__module__, signature, codegen.magic_tuple()]).encode()
         name = _digest(_toolchain() + _ingredients(sys.modules[function.__module__]) + case).hex()[:32]
         return self.cache_path / f"{function.__name__}-{name}"
 
