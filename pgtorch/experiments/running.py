@@ -13,7 +13,7 @@ import torch
 from pgtorch._runtime.threads import serial_torch
 from pgtorch.agents.learner import Learner, check_finite
 from pgtorch.agents.loop import learn, measure
-from pgtorch.agents.record import IgnoredEstimator, Record
+from pgtorch.agents.record import Record
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, RunError
 from pgtorch.experiments.diagnostics import Row, Truth, rows_of, truth_of
@@ -40,11 +40,7 @@ def dry_run(settings: Settings, world: World, seeds: int) -> Settings:
     settings = resolve(settings, world)
     folder.config_text(settings)
     learner = build_learner(settings, world)
-    with warnings.catch_warnings(action="error", category=IgnoredEstimator):
-        try:
-            ((record,),) = learn(world.mdp, [learner], 0, 1)
-        except IgnoredEstimator as warning:
-            raise InputError(f"with the gradient {settings.gradient}: {warning}") from None
+    ((record,),) = learn(world.mdp, [learner], 0, 1)
     if record.pi.shape[-2:] != world.shape or (record.objective.numel() > 1 and record.pi.ndim > 2):
         raise InputError(f"the policy must give pi of shape {list(world.shape)}, not {list(record.pi.shape)}.")
     checkpoint.encode(state := state_of(learner, settings))
