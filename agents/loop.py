@@ -1,6 +1,5 @@
 """The training loop. `ascend`, `train` and `sweep` all run `learn`."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -71,8 +70,9 @@ def step(learner: Learner, record: Record) -> None:
     with torch.set_grad_enabled(False):
         before = joined(trainable(policy)) if record.update == 0 else None
         result = update(policy, record)
-        if before is not None and isinstance(result, Tensor) and before.equal(joined(trainable(policy))):
-            warnings.warn("the update changed nothing. It must work in place: its result is ignored.", stacklevel=1)
+        is_dropped = isinstance(result, Tensor) and before is not None and result.shape == before.shape
+        if is_dropped and before.equal(joined(trainable(policy))) and not before.equal(result):  # type: ignore[union-attr,arg-type]
+            raise InputError("the update changed nothing. It must work in place: its result is ignored.")
 
 
 def _held(update: Update | None) -> list[Tensor]:

@@ -79,6 +79,8 @@ class CompiledUpdate:
                     raise
                 return np.full((len(logits), n_states, *shape), np.nan)
 
+        if "advantages" in self._rule.py_func.__code__.co_names:
+            record.check_advantages("this rule")
         logits, pi, gradient = (arrays(tensor, n_actions) for tensor in (policy.logits, record.pi, record.gradient))
         advantages, occupancy = exact_or_nan("advantages", n_actions), exact_or_nan("occupancy")
         parts = pi, gradient, advantages, occupancy, self.memory_for(logits.shape)

@@ -3,7 +3,6 @@
 An update is a torch optimiser, or update(policy, record), which changes the policy in place.
 """
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,10 +16,6 @@ from pgtorch.estimators.protocol import Estimate
 from pgtorch.objectives import protocol
 
 Update: TypeAlias = torch.optim.Optimizer | Callable[[Any, "Record"], object]
-
-
-class IgnoredEstimator(UserWarning):
-    """An update steps by something other than what the estimator found."""
 
 
 @dataclass
@@ -47,20 +42,18 @@ class Record:
         """A_π [..., S, A], entropy bonus included: the estimator's if it gave them, else exact."""
         return self._given_or(self.estimate.advantages, protocol.advantages)
 
+    def check_advantages(self, update: str) -> None:
+        """For an update that steps by advantages alone."""
+        if not self.is_exact and self.estimate.advantages is None:
+            raise InputError(
+                f"{update} steps by advantages, and this estimator gives none, so it would be ignored. "
+                "Return Estimate(..., advantages=...), or use adam or sgd."
+            )
+
     @cached_property
     def occupancy(self) -> Tensor:
         """The weight [..., S] of each state in the gradient: the estimator's if it gave it, else exact."""
         return self._given_or(self.estimate.occupancy, protocol.occupancy)
-
-    def check_advantages(self, update: str) -> None:
-        """For an update that steps by advantages alone."""
-        if not self.is_exact and self.estimate.advantages is None:
-            warnings.warn(
-                f"{update} steps by advantages, and this estimator gives none, so it would ignore it and take the "
-                "exact ones. Return Estimate(..., advantages=...), or use adam or sgd.",
-                IgnoredEstimator,
-                stacklevel=1,
-            )
 
     def _given_or(self, given: Tensor | None, solve: Callable[..., Tensor]) -> Tensor:
         if given is not None:

@@ -41,10 +41,6 @@ class _Masked(nn.Module):
             raise InputError(f"state {fine.argmin()} has no allowed action.")
         self.register_buffer("allowed", None if mask.all() else torch.as_tensor(mask, device=device))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_buffers"].setdefault("allowed", None)  # a pickle may lack it
-        super().__setstate__(state)
-
 
 class SoftmaxPolicy(_Masked):
     """A table with one logit for each state and action: π(a|s) ∝ exp(logits[s, a]). It starts uniform."""

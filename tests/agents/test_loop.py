@@ -214,7 +214,7 @@ def test_parts_that_would_train_nothing_are_named(grid):
     ]:
         with pytest.raises(pg.InputError, match=message):
             trained(grid, metric, 1, **parts)
-    with pytest.warns(UserWarning, match="in place"):
+    with pytest.raises(pg.InputError, match="in place"):
         trained(grid, metric, 1, update=lambda policy, record: policy.logits + record.gradient)
     for call in (lambda: pg.optimum("FrozenLake-v1", metric), lambda: metric("FrozenLake-v1", uniform(grid))):
         with pytest.raises(pg.InputError, match="make_mdp"):

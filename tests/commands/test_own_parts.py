@@ -133,14 +133,14 @@ def test_what_an_objective_cannot_do_is_named(grid):
     assert not pg.check_estimator(pg.exact, grid, uniform(grid), plain, samples=20).biased
 
 
-def test_the_natural_gradient_steps_by_an_estimators_advantages_or_warns(grid):
+def test_the_natural_gradient_steps_by_an_estimators_advantages_or_refuses(grid):
     def giving(advantages):
         return lambda mdp, pi, metric, generator: pg.Estimate(metric(mdp, pi), advantages=advantages)
 
     policy, given, metric = pg.SoftmaxPolicy(25, 5), torch.randn(25, 5).double(), pg.AverageValue(0.5)
     next(pg.ascend(grid, policy, metric, updates=1, estimator=giving(given), update=pg.NaturalGradient(1)))
     close(policy.logits, 2 * given)
-    with pytest.warns(UserWarning, match="would ignore"):
+    with pytest.raises(pg.InputError, match="would be ignored"):
         next(pg.ascend(grid, policy, metric, updates=1, estimator=giving(None), update=pg.NaturalGradient(1)))
 
 
