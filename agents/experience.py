@@ -7,6 +7,7 @@ import numpy as np
 
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.memory import memory_limit
+from pgtorch.agents.global_chance import GlobalChance
 from pgtorch.agents.stepped import choose, copies_of, state_of
 from pgtorch.envs.readers.toy_text import Env, discrete, step
 from pgtorch.errors import InputError
@@ -44,6 +45,7 @@ class RealStreams:
         self.n_states = discrete(self.envs[0].observation_space, "observations")[0]
         self.n_actions, self._first_action = discrete(self.envs[0].action_space, "actions")
         self.episodes: list[list[int]] = [[] for _ in self.envs]
+        self._chances: dict[int, GlobalChance] = {}  # of each stream's episode
 
     def play(self, acting: Array, streams: Array, rollout: int | None, trace: Trace) -> Steps:
         rows, cumulative = [], acting.cumsum(-1)
@@ -66,13 +68,17 @@ class RealStreams:
         return Steps(*map(np.array, zip(*rows, strict=True)))
 
     def _reset(self, index: int) -> int:
-        return state_of(self.envs[index], self.envs[index].reset(seed=self.episodes[index][0])[0])
+        env, seed = self.envs[index], self.episodes[index][0]
+        self._chances[index] = GlobalChance(seed)
+        with self._chances[index].in_use():
+            return state_of(env, env.reset(seed=seed)[0])
 
     def _step(self, index: int, action: int, restarts: bool) -> tuple[float, int, bool]:
         env = self.envs[index]
-        observation, reward, terminated, truncated = step(env, action + self._first_action)
-        if terminated:
-            return reward, state_of(env, env.reset()[0]) if restarts else -1, False
+        with self._chances[index].in_use():
+            observation, reward, terminated, truncated = step(env, action + self._first_action)
+            if terminated:
+                return reward, state_of(env, env.reset()[0]) if restarts else -1, False
         return reward, state_of(env, observation), truncated
 
     def replay(self, episodes: Any, streams: Array) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.agents.global_chance import seeded_globals
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.checks import plain_policies
 from pgtorch.envs.readers.matrices import lift_horizon
@@ -39,10 +40,11 @@ def copies_of(make_env: Callable[[], Env], count: int) -> list[Env]:
     envs = [make_env() for _ in range(count)]
     if len({id(env.unwrapped) for env in envs}) < count:
         raise InputError("make_env must make a new environment on each call.")
-    check_interface(envs[0])
     for env in envs:
         lift_time_limit(env)
-    numbered = numbering_of(envs[0])[0]
+    with seeded_globals(0):
+        check_interface(envs[0])
+        numbered = numbering_of(envs[0])[0]
     return envs if numbered is None else [numbered.around(env) for env in envs]
 
 
@@ -77,7 +79,9 @@ class EnvReinforce(Reinforce):
         sums, totals, bonuses = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3)), trace.bonuses(policies)
         final = trace.final_values(self.n_states)
         for member, seed in enumerate(draw_seeds(generator, len(policies))[:, 0].tolist()):
-            for pairs, rewards, last in self._play(policies[member].numpy(), trace, seed):
+            with seeded_globals(seed):
+                trajectories = list(self._play(policies[member].numpy(), trace, seed))
+            for pairs, rewards, last in trajectories:
                 paid = rewards + bonuses[member, pairs // self.n_actions]
                 credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, center.flat[member], final)
                 final_state = last if len(pairs) == trace.horizon else -1
