@@ -41,8 +41,9 @@ class GridWorld(TabularEnv):
         legend: Any = None,
         start: Sequence[int] | None = None,
         goal: Sequence[int] | None = None,
+        header: bool | None = None,
     ) -> None:
-        self.layout = resolve(layout, size, seed, legend)
+        self.layout = resolve(layout, size, seed, legend, header)
         rows = self.layout.rows
         if start is not None:
             rows = placed(tuple(row.replace("S", ".") for row in rows), "S", "start", start)

@@ -50,7 +50,13 @@ def maze(size: int, seed: int) -> tuple[str, ...]:
     return tuple("".join(row) for row in cells.tolist())
 
 
-def resolve(layout: str | Sequence[str] | Layout, size: int | None, seed: int | None, legend: Any = None) -> Layout:
+def resolve(
+    layout: str | Sequence[str] | Layout,
+    size: int | None,
+    seed: int | None,
+    legend: Any = None,
+    header: bool | None = None,
+) -> Layout:
     """A built-in layout, or rows of text. In one string, `/` or a line break ends a row."""
     if isinstance(layout, str) and layout == "maze":
         layout = maze(15 if size is None else size, 0 if seed is None else seed)
@@ -67,7 +73,7 @@ def resolve(layout: str | Sequence[str] | Layout, size: int | None, seed: int | 
         layout = _NAMED.get(layout) or layout.split("/")
     if not isinstance(layout, Sequence) or not all(isinstance(row, str) for row in layout):
         raise InputError(f"layout must be a name or rows of text, not {layout!r}.")
-    return read_layout("\n".join(layout), "layout", legend)
+    return read_layout("\n".join(layout), "layout", legend, header)
 
 
 def placed(rows: tuple[str, ...], letter: str, name: str, place: Any) -> tuple[str, ...]:

@@ -3,9 +3,9 @@
 import csv
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,6 @@ class Layout:
 
     rows: tuple[str, ...]
     rewards: Array | None = None
-    doubts: tuple[str, ...] = ()  # what a reader of the text might have meant otherwise
     hint: str = ""  # for a map on which nothing pays
 
 
@@ -57,29 +56,67 @@ def read_legend(legend: Any) -> dict[str, str]:
 
 
 def parse(text: str, source: str) -> tuple[str, ...]:
-    return read_layout(text, source).rows
+    """The rows of a map in pgtorch's own letters."""
+    return read_layout(text, source, {"X": "X", " ": ""}).rows
 
 
-def read_layout(text: str, source: str, legend: Any = None) -> Layout:
-    """`source` names the text in messages."""
+def read_layout(text: str, source: str, legend: Any = None, header: bool | None = None) -> Layout:
+    """`source` names the text in messages. `header` says whether its first line is a header, and no row."""
+    if not isinstance(header, bool | None):
+        raise InputError(f"header must be true or false, not {header!r}.")
     meanings, lines = read_legend(legend), dict(enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), 1))
-    if header := re.match(r"\ufeff?\s*type \w+\s+height (\d+)\s+width (\d+)\s+map\b", text):
-        body = list(lines.items())[len(header[0].splitlines()) :]
+    if preamble := re.match(r"\ufeff?\s*type \w+\s+height (\d+)\s+width (\d+)\s+map\b", text):
+        body = list(lines.items())[len(preamble[0].splitlines()) :]
         layout = _Reading(dict(body), source, _MOVING_AI | meanings).layout()
-        if (len(layout.rows), len(layout.rows[0])) != (int(header[1]), int(header[2])):
+        if (len(layout.rows), len(layout.rows[0])) != (int(preamble[1]), int(preamble[2])):
             raise InputError(
                 f"{source} has {len(layout.rows)} rows of {len(layout.rows[0])}, not what its header says."
             )
         return layout
+    layout = _below_any_header(lines, source, meanings, header)
+    if not meanings.keys() & {"X", "x"} and "X" not in "".join(meanings.values()) and _is_fenced(layout.rows):
+        raise InputError(
+            f"{source} is fenced with X, which is a cell that can be entered at a cost. Among the env_kwargs, pass "
+            "legend=X:# if it is a wall, and legend=X:X if it is not."
+        )
+    return layout
+
+
+def _is_fenced(rows: tuple[str, ...]) -> bool:
+    """Whether the map has no walls, and X all round it but for a way in and a way out."""
+    if min(len(rows), len(rows[0])) < 3 or any("#" in row for row in rows):
+        return False
+    border = rows[0] + rows[-1] + "".join(row[0] + row[-1] for row in rows[1:-1])
+    return len(border) - border.count("X") <= 2
+
+
+def _below_any_header(lines: dict[int, str], source: str, meanings: dict[str, str], header: bool | None) -> Layout:
+    if header is False:
+        return _Reading(lines, source, meanings).layout()
+    filled = [number for number, line in lines.items() if line.strip()]
     sized = _after_size_lines(lines, source, meanings)
-    try:
-        layout = _Reading(lines, source, meanings).layout()
-    except InputError:
+    titles = re.split(r"[,;\t]| +", lines[filled[0]].replace('"', "").rstrip()) if len(filled) > 1 else []
+    has_index = titles[:2] == ["", "0"]
+    counts_columns = len(titles) > 1 and titles[has_index:] == [str(k) for k in range(len(titles) - has_index)]
+    if header:
+        body = {number: line for number, line in lines.items() if filled and number > filled[0]}
+        if counts_columns and has_index:  # pandas numbers the rows too
+            body = {number: re.sub(r'^"?\d+"?[,;\t ]', "", line) for number, line in body.items()}
+        return sized or _Reading(body, source, meanings).layout()
+    if not counts_columns:
+        try:
+            layout = _Reading(lines, source, meanings).layout()
+        except InputError:
+            if sized is None:
+                raise
+            return sized
         if sized is None:
-            raise
-        return sized
-    doubt = f"{source}: its first line was read as a row, though it could be the map's size. If it is, remove it."
-    return layout if sized is None else replace(layout, doubts=(*layout.doubts, doubt))
+            return layout
+    what = "number the columns, as pandas does" if counts_columns else "be the map's size"
+    raise InputError(
+        f"{source}, line {filled[0]}: this line may {what}. Among the env_kwargs, pass header=true to skip it, or "
+        "header=false if it is a row of cells."
+    )
 
 
 def _after_size_lines(lines: dict[int, str], source: str, meanings: dict[str, str]) -> Layout | None:
@@ -101,7 +138,7 @@ def _after_size_lines(lines: dict[int, str], source: str, meanings: dict[str, st
 
 class _Reading:
     def __init__(self, lines: dict[int, str], source: str, meanings: dict[str, str]) -> None:
-        self.source, self.given, self.doubts = source, meanings, list[str]()
+        self.source, self.given = source, meanings
         self.meanings = {token: cell for cell in CELLS for token in (cell.lower(), cell)} | {"": ".", " ": "."}
         self.meanings |= {token.swapcase(): meaning for token, meaning in meanings.items()} | meanings
         self.delimiter = _delimiter(list(lines.values()), source)
@@ -112,10 +149,24 @@ class _Reading:
         #: The number of each row's line.
         self.numbers = list(range(filled[0], filled[-1] + 1))
         if len(filled) < len(self.numbers) and not meanings.get(" "):
-            gap = next(number for number, kept in zip(self.numbers, filled, strict=False) if number != kept)
-            self.doubts.append(f"{source}, line {gap}: a blank line was skipped, so the rows around it touch.")
+            self._check_gaps(lines, filled)
             self.numbers = filled
         self.lines = [lines[number] for number in self.numbers]
+
+    def _writes_floor(self, tokens: Iterable[str]) -> bool:
+        return any(token.strip() and self.meanings.get(token, "?")[:1] in (".", "F") for token in tokens)
+
+    def _check_gaps(self, lines: dict[int, str], filled: list[int]) -> None:
+        """Blank lines between all the rows are double spacing. Others may part two maps, or be a corridor."""
+        blank = sorted(set(self.numbers) - set(filled))
+        is_settled = self.delimiter or " " in self.given or self._writes_floor(set("".join(lines.values())))
+        may_be_floor = not is_settled and any(lines[number] for number in blank)
+        if may_be_floor or len(set(np.diff(filled))) > 1:
+            hint = "" if is_settled else " If it is a row of floor, pass legend=space:."
+            raise InputError(
+                f"{self.source}, line {blank[0]}: this blank line parts the rows. Remove it if they are one map, "
+                f"and otherwise give each map a file of its own.{hint}"
+            )
 
     def layout(self) -> Layout:
         rows, count = [], 0
@@ -132,7 +183,7 @@ class _Reading:
         paid = None if np.isnan([*pays.values()]).all() else np.array([[pays[token] for token in row] for row in rows])
         is_free = tokens & {"F", "f"} and not self.given.keys() & {"F", "f"}
         hint = " F is a free cell, as on FrozenLake: if it means finish, pass legend=F:G." if is_free else ""
-        return Layout(tuple("".join(map(letters.__getitem__, row)) for row in rows), paid, tuple(self.doubts), hint)
+        return Layout(tuple("".join(map(letters.__getitem__, row)) for row in rows), paid, hint)
 
     def _delimited(self) -> Iterator[Sequence[str]]:
         for number, line in zip(self.numbers, self.lines, strict=True):
@@ -150,54 +201,45 @@ class _Reading:
                 return [line.ljust(width) for line in self.lines]
             raise InputError(f"{self.source} has more than {MAX_CELLS:,} cells, which is the limit.")
         packed, words = ["".join(line.split()) for line in self.lines], [line.split() for line in self.lines]
-        characters = set().union(*packed)
         has_long_tokens = any(
             len(word) > 1 and (word in self.given or _is_number(word)) for row in words for word in row
         )
         if has_long_tokens and len(set(map(len, words))) == 1 and len(words[0]) > 1:
             return words
         spaced = textwrap.dedent("\n".join(line.rstrip() for line in self.lines)).split("\n")
-        writes_floor = any(self.meanings.get(character, "?")[:1] in (".", "F") for character in characters)
-        if " " in self.given or writes_floor or spaced == packed or len(set(map(len, spaced))) > 1:
+        has_gaps = any(len(row) > 1 for row in words)
+        is_even = len(set(map(len, spaced))) == 1
+        if " " in self.given or self._writes_floor(set().union(*packed)) or not (has_gaps or is_even):
             return packed
-        if len(set(map(len, packed))) > 1:
-            return spaced
-        self.doubts.append(
-            f"{self.source}: its spaces were taken as padding, which gives rows of {len(packed[0])} cells. If they are "
-            "floor, pass legend=space:. and otherwise legend=space: says that you mean it."
-        )
+        if spaced == packed or len(set(map(len, packed))) > 1:
+            return spaced if is_even else packed
+        if set().union(*packed) <= self.meanings.keys():
+            raise InputError(
+                f"{self.source}: its spaces may be floor, or only keep its cells apart. Among the env_kwargs, pass "
+                "legend=space:. for floor, or legend=space: to skip them."
+            )
         return packed
 
     def _without_remarks(self, rows: list[Sequence[str]]) -> list[Sequence[str]]:
-        """A last column that holds words, and no token of the map, is about the map."""
+        """A last column that holds phrases, and no token of the map, is about the map."""
         last = {row[-1] for row in rows} - {""}
         are_words = all(re.search(r"[^\W\d]{3}", cell) and cell not in self.meanings for cell in last)
-        if not last or not are_words or len(rows) < 2 or len(set(map(len, rows))) > 1:
+        if not any(" " in cell for cell in last) or not are_words or len(rows) < 2 or len(set(map(len, rows))) > 1:
             return rows
         rest: list[Sequence[str]] = [row[:-1] for row in rows]
         if not rest[0] or not set().union(*rest) <= self.meanings.keys():
             return rows
-        self.doubts.append(
-            f"{self.source}: its last column, with {min(last)[:20]!r}, was taken for remarks and left out. If it is "
-            "part of the map, say what it means with a legend."
-        )
         return rest
 
     def _without_margins(self, rows: list[Sequence[str]]) -> list[Sequence[str]]:
         """Where free cells are written out, an edge of empty ones is stray separators."""
-        writes_floor = any(token and self.meanings.get(token) in (".", "F") for token in set().union(*rows))
-        if not writes_floor or "" in self.given or len(set(map(len, rows))) > 1:
+        if not self._writes_floor(set().union(*rows)) or "" in self.given or len(set(map(len, rows))) > 1:
             return rows
         down = [k for k, row in enumerate(rows) if any(row)]
         across = [k for k in range(len(rows[0])) if any(row[k] for row in rows)]
         kept: list[Sequence[str]] = [row[across[0] : across[-1] + 1] for row in rows[down[0] : down[-1] + 1]]
-        if (len(kept), len(kept[0])) != (len(rows), len(rows[0])):
-            self.numbers = self.numbers[down[0] : down[-1] + 1]
-            self.lines = self.lines[down[0] : down[-1] + 1]
-            self.doubts.append(
-                f"{self.source}: its empty edges were taken for stray separators, which leaves {len(kept)} rows of "
-                f"{len(kept[0])} cells. If they are floor, pass legend=empty:."
-            )
+        self.numbers = self.numbers[down[0] : down[-1] + 1]
+        self.lines = self.lines[down[0] : down[-1] + 1]
         return kept
 
     def _check(self, rows: list[Sequence[str]], tokens: set[str]) -> None:
@@ -222,13 +264,16 @@ class _Reading:
         where = f"{self.source}, line {self.numbers[line]}"
         message = f"{where}: cell {column} is {token[:20]!r}, not one of {' '.join(CELLS)}."
         if line == 0 and len(rows) > 1 and not set(unknown) & set().union(*rows[1:]):
-            message += " If this line is a title or a header, remove it."
+            message += " If this line is a title or a header, remove it or pass header=true."
+        elif column == len(rows[0]) > 1 and len(token) > 2 and not any(set(unknown) & set(row[:-1]) for row in rows):
+            message += " If the last column holds remarks, remove it."
         if len(unknown) <= 20:
             found = " ".join(token[:20] for token in sorted(tokens) if token.strip())
-            example = ",".join(
-                f"{token[:20]}:{guess}" for token, guess in zip(unknown, ".#SG" + "." * 20, strict=False)
+            pattern = ",".join(f"{token[:20]}:?" for token in unknown)
+            message += (
+                f" Its tokens are {found}. Say what they mean among the env_kwargs, with one of those cells for "
+                f"each ? in legend={pattern}"
             )
-            message += f" Its tokens are {found}. Say what they mean among the env_kwargs, as in legend={example}"
         raise InputError(message)
 
 

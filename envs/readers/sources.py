@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 
 from pgtorch.disk import read_text
-from pgtorch.envs.maps import read_layout
+from pgtorch.envs.maps import Layout, read_layout
 from pgtorch.envs.readers.files import read_arrays
 from pgtorch.envs.readers.models import borrowed, model_of, numbering_of
 from pgtorch.envs.readers.tables import find_header, read_transitions
@@ -36,6 +36,7 @@ class World:
     make_env: Callable[..., Env]
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # with whatever was drawn at random pinned
     note: str = ""  # why there is no MDP, or how it differs from the environment
+    barren: str = ""  # says that nothing pays, if so
 
     @property
     def allowed(self) -> Any:
@@ -59,7 +60,8 @@ def make_mdp(source: Any, env_kwargs: Mapping[str, Any] | None = None, *, initia
     mdp: TabularMDP | None
     if isinstance(source, str | os.PathLike):
         world = open_world(source, env_kwargs or {}, initial)
-        mdp, note = world.mdp, world.note
+        mdp = world.mdp
+        note = world.barren or ("" if is_file(source) else world.note)  # a file's note only says what was read
     elif env_kwargs:
         raise InputError("env_kwargs apply to an id or a file, not to a world that is already made.")
     else:
@@ -105,51 +107,46 @@ def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any], in
     if is_file(name):
         own = dict(kwargs)
         start = own.pop("initial", initial)
-        mdp, note = _read_file(name, own, start)
-        return replace(World.of(mdp, kwargs), note=note)
+        return replace(_read_file(name, own, start), env_kwargs=kwargs)
     if os.path.isfile(name):
         raise InputError(f"{name} is not a kind of file that holds a world: use {', '.join(_TEXTS)} or .npz.")
     world = _open_id(name, kwargs, initial)
     return replace(world, mdp=world.mdp and _starting(world.mdp, initial))
 
 
-def _read_file(name: str, kwargs: dict[str, Any], initial: Any) -> tuple[TabularMDP, str]:
-    is_archive = Path(name).suffix.lower() == ".npz"
-    text = "" if is_archive else read_text(Path(name), MAX_TEXT_BYTES)
-    header = find_header(text)
-    if (is_archive or header) and kwargs:
-        raise InputError(f"{name} is a finished MDP, which takes no env_kwargs but initial.")
-    if is_archive:
-        return _starting(read_arrays(Path(name)), initial), ""
-    if header:
-        mdp, note = read_transitions(text, header, name)
-        mdp = _starting(mdp, initial)
-        _warn_if_nothing_pays(mdp, name, "")
-        first = int(mdp.table.initial.argmax())
-        start = f" It starts in state {mdp.state_names[first] if mdp.state_names else first}; `initial` changes that."
-        return mdp, note + start if initial is None else note
+def _read_file(name: str, kwargs: dict[str, Any], initial: Any) -> World:
+    if Path(name).suffix.lower() == ".npz":
+        if kwargs:
+            raise InputError(f"{name} is a finished MDP, which takes no env_kwargs but initial.")
+        return World.of(_starting(read_arrays(Path(name)), initial), {})
+    text = read_text(Path(name), MAX_TEXT_BYTES)
+    if header := find_header(text):
+        if kwargs.keys() - {"terminal"}:
+            raise InputError(f"{name} is a finished MDP, which takes no env_kwargs but initial and terminal.")
+        mdp, note = read_transitions(text, header, name, initial, **kwargs)
+        barren = "" if _rewards_in_reach(mdp).any() else f"nothing pays in {name}: every reward within reach is 0."
+        return replace(World.of(mdp, {}), note=note, barren=barren)
     if "layout" in kwargs:
         raise InputError(f"{name} is the layout, so env_kwargs cannot give another.")
-    layout = read_layout(text, name, kwargs.pop("legend", None))
-    return _grid_of(_make(_GRID, {**kwargs, "layout": layout}, name), name, initial), ""
-
-
-def _grid_of(env: Env, name: str, initial: Any) -> TabularMDP:
-    grid: Any = env.unwrapped
-    for doubt in grid.layout.doubts:
-        warnings.warn(doubt, stacklevel=1)
+    layout = read_layout(text, name, kwargs.pop("legend", None), kwargs.pop("header", None))
+    grid: Any = _make(_GRID, {**kwargs, "layout": layout}, name).unwrapped
     mdp = _starting(grid.mdp, initial)
-    _warn_if_nothing_pays(mdp, name, grid.layout.hint or " Mark a goal G, or put one with goal=ROW,COLUMN.")
-    return mdp
+    return replace(World.of(mdp, {}), barren=_barren_map(mdp, name, layout))
 
 
-def _warn_if_nothing_pays(mdp: TabularMDP, name: str, hint: str) -> None:
-    """That is, if no reward within reach is positive, and each start has a way to stay or to stop for free."""
-    table, starts = mdp.table, np.flatnonzero(mdp.table.initial)
-    alive = reach(mdp.n_states + 1, mdp.state, mdp.head, starts)[mdp.state] >= 0
+def _rewards_in_reach(mdp: TabularMDP) -> Any:
+    before = reach(mdp.n_states + 1, mdp.state, mdp.head, np.flatnonzero(mdp.table.initial))
+    return mdp.table.reward[before[mdp.state] >= 0]
+
+
+def _barren_map(mdp: TabularMDP, name: str, layout: Layout) -> str:
+    """A message, if no reward within reach is positive and each start has a way to stay or to stop for free."""
+    table, rewards = mdp.table, _rewards_in_reach(mdp)
     free = mdp.mask & (mdp.expected((table.reward != 0) | ((mdp.head != mdp.state) & ~mdp.terminated)) == 0)
-    if not table.reward[alive].any() or (table.reward[alive].max() <= 0 and free[starts].any(-1).all()):
-        warnings.warn(f"nothing pays in {name}: no policy can earn more than 0 from its start.{hint}", stacklevel=1)
+    if rewards.any() and (rewards.max() > 0 or not free[table.initial > 0].any(-1).all()):
+        return ""
+    hint = layout.hint or " Mark a goal G within reach, or put one with goal=ROW,COLUMN."
+    return f"nothing pays in {name}: no policy can earn more than 0 from its start.{hint}"
 
 
 def _open_id(name: str, kwargs: dict[str, Any], initial: Any) -> World:
@@ -165,8 +162,10 @@ def _open_id(name: str, kwargs: dict[str, Any], initial: Any) -> World:
         del kwargs["map_name"]  # FrozenLake has drawn a map, and each new instance would draw another
         del own["map_name"]
         own["desc"] = kwargs["desc"] = ["".join(row) for row in env.get_wrapper_attr("desc").astype(str)]
+    barren = ""
     if name == _GRID and kwargs.get("layout", "maze") != "maze":
-        _grid_of(env, "this layout", initial)
+        grid: Any = env.unwrapped
+        barren = _barren_map(_starting(grid.mdp, initial), "this layout", grid.layout)
     mdp, numbered, note = model_of(env, name, seed, initial)
     if mdp is None:
         try:
@@ -180,7 +179,7 @@ def _open_id(name: str, kwargs: dict[str, Any], initial: Any) -> World:
         return made if numbered is None else numbered.around(made)
 
     shape = discrete((numbered or env).observation_space, "observations")[0], discrete(env.action_space, "actions")[0]
-    return World(mdp, shape, make_env, kwargs, note)
+    return World(mdp, shape, make_env, kwargs, note, barren)
 
 
 def _import_minigrid() -> None:

@@ -5,17 +5,20 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.arrays import TOLERANCE
+from pgtorch.arrays import TOLERANCE, plain_array, shaped
+from pgtorch.envs.readers.names import find_slip, find_twins
+from pgtorch.envs.readers.toy_text import as_start
 from pgtorch.errors import InputError, first_few
 from pgtorch.mdp import TabularMDP
 
 MAX_ROWS = 5_000_000
+_MOST_IDLE_PAIRS = 5_000_000  # with no rows, where those are nine in ten
 _SPELLINGS = {
     "state": "state s from fromstate statefrom idstatefrom source src currentstate current stateid st",
     "action": "action a idaction actionid act at",
@@ -23,8 +26,12 @@ _SPELLINGS = {
     "successor newstate s' sprime snext nexts s2 sp ns st+1",
     "probability": "probability prob p pr chance transitionprobability transitionprob proba",
     "reward": "reward r rewards rew payoff immediatereward",
-    "terminated": "terminated done terminal isterminal isdone end ends",
+    "terminated": "terminated done terminal isterminal isdone end ends dones isterminated terminals terminateds "
+    "termination terminations terminates terminate ended isend episodeend episodedone gameover finished isfinished",
 }
+_ABOUT_ENDING = re.compile(
+    r"done|termin|finish|final|absorb|continu|alive|(?<![a-z])(end|ending|over|stop|last|term)\b"
+)
 _COLUMNS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "t"), 1.0) | dict.fromkeys(
     ("", "0", "0.0", "false", "no", "n", "f"), 0.0
@@ -57,6 +64,33 @@ def find_header(text: str) -> Header | None:
     return None
 
 
+def _rows(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row under the header, after the number of its first line. Blank rows and lines of comment are skipped."""
+    body = itertools.islice(io.StringIO(text, newline=None), header.skipped, None)
+    reader, line = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True), header.skipped + 1
+    try:
+        for row in reader:
+            last = header.skipped + reader.line_num
+            if last > line and any(cell.partition("\n")[2].count(header.delimiter) >= 4 for cell in row):
+                raise csv.Error("a quote opens here and takes in the rows below. Close it, or remove it")
+            if row and row[0].startswith("#") and header.cells[0] != "#":
+                if sum(bool(cell.strip()) for cell in row) >= 5:
+                    raise csv.Error("this row starts with #. Remove the row if it is a comment, and otherwise the #")
+            elif "".join(row).strip():
+                yield line, row
+            line = last + 1
+    except csv.Error as error:
+        raise InputError(f"{source}, line {line}: {error}.") from None
+
+
+def _may_mark_ends(title: str, cells: list[str]) -> bool:
+    """Whether a column that is not known may say which transitions terminate, by its title or by its cells."""
+    title, values = title.lower().replace("_", " "), {cell.strip().lower() for cell in set(cells)}
+    if re.search(r"trunc|time ?out|time ?limit", title) or not values <= _FLAGS.keys():
+        return False
+    return bool(_ABOUT_ENDING.search(title) or values & {"true", "yes"})
+
+
 class _Table:
     def __init__(self, text: str, header: Header, source: str) -> None:
         self.source, self.header = source, header
@@ -67,19 +101,14 @@ class _Table:
                 raise InputError(f"{where}: the header has {problem} for the {name}. It has {', '.join(header.cells)}.")
         if text.count("\n") > MAX_ROWS + 100 or text.count("\r") > MAX_ROWS + 100:
             raise InputError(f"{source} has more than {MAX_ROWS:,} rows, which is the limit.")
-        body = itertools.islice(io.StringIO(text, newline=None), header.skipped, None)
-        reader, width = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True), len(header.cells)
+        width = len(header.cells)
         cells: list[str] = []
         self.lines: list[int] = []
-        try:
-            for row in reader:
-                if "".join(row).strip():
-                    self.lines.append(header.skipped + reader.line_num)
-                    if len(row) != width and "".join(row[width:]).strip():
-                        raise self.error(-1, f"this row has {len(row)} cells, but the header has {width}")
-                    cells += row if len(row) == width else (row + [""] * width)[:width]
-        except csv.Error as error:
-            raise InputError(f"{source}, line {header.skipped + reader.line_num}: {error}.") from None
+        for line, row in _rows(text, header, source):
+            self.lines.append(line)
+            if len(row) != width and "".join(row[width:]).strip():
+                raise self.error(-1, f"this row has {len(row)} cells, but the header has {width}")
+            cells += row if len(row) == width else (row + [""] * width)[:width]
         if not self.lines:
             raise InputError(f"{source} has a header, but no transitions.")
         self.columns = {name: list(map(str.strip, cells[k::width])) for k, name in enumerate(header.names) if name}
@@ -87,6 +116,12 @@ class _Table:
             spilt = [row for row, cell in enumerate(cells[k::width]) if cell.strip()]
             if spilt and not header.cells[k]:
                 raise self.error(spilt[0], "this row goes on past the header's last column")
+        for k, title in enumerate(header.cells):
+            if "terminated" not in known and not header.names[k] and _may_mark_ends(title, cells[k::width]):
+                raise InputError(
+                    f"{where}: the column {title!r} may say which transitions end the episode. If it is true for "
+                    "those, name it terminated. Otherwise remove it, or add a column terminated."
+                )
 
     def error(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.source}, line {self.lines[row]}: {problem}.")
@@ -106,11 +141,17 @@ class _Table:
         """The probabilities and rewards. A comma is a decimal one if some number shows that it must be."""
         cells = {*self.columns["probability"], *self.columns["reward"]}
         commas = any("," in cell and not re.fullmatch(r"\W?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell) for cell in cells)
+        grouped = {cell for cell in self.columns["reward"] if re.fullmatch(r"\W?[1-9]\d{0,2}\.\d{3}", cell)}
+        points = any("." in cell for cell in (cells - grouped).union(self.columns["probability"]))
 
         def number(cell: str) -> float:
             plain = re.sub(r"\s", "", cell).replace("−", "-") if not cell.isascii() or " " in cell else cell
             if ("." in plain) if commas else ("," in plain):
                 raise ValueError("write numbers with one kind of decimal mark, and none between thousands")
+            if self.header.delimiter == ";" and cell in grouped and not points:
+                raise ValueError(
+                    f"among semicolons its point may mark thousands. Write {plain.replace('.', '')} or {plain}0"
+                )
             top, slash, bottom = plain.replace(",", ".").removesuffix("%").partition("/")
             try:
                 value = float(top) / (float(bottom) if slash else 100 if plain.endswith("%") else 1)
@@ -125,10 +166,12 @@ class _Table:
     def numbered(self, *names: str) -> tuple[list[Array], tuple[str, ...], bool]:
         """These columns as indices, the name of each index, and whether those are more than 0, 1, 2, …."""
         cells = list(dict.fromkeys(itertools.chain(*(self.columns[name] for name in names))))
-        whole = {
-            cell: int(match[1]) for cell in cells if (match := re.fullmatch(r"([+-]?\d{1,18})(?:[.,]0{1,2})?", cell))
-        }
-        keys: dict[str, Any] = whole if len(whole) == len(cells) else {cell: cell for cell in cells if cell}
+        matches = (re.fullmatch(r"\+?(-?\d{1,18})(?:[.,]0{1,2})?", cell) for cell in cells)
+        digits = {match[0]: match[1] for match in matches if match}
+        whole = {cell: int(text) for cell, text in digits.items()}
+        # 1.0 is how a column of floats writes 1, but 01 beside 1 may be another state.
+        are_numbers = len(whole) == len(cells) and len(set(whole.values())) == len(set(digits.values()))
+        keys: dict[str, Any] = whole if are_numbers else {cell: cell for cell in cells if cell}
         order = sorted(set(keys.values())) if keys is whole else list(keys)
         index = {key: number for number, key in enumerate(order)}
 
@@ -146,53 +189,93 @@ def _flag(cell: str) -> float:
     return _FLAGS[cell.lower()]
 
 
-def _as_seen(name: str) -> str:
-    """A name without the colour codes and other characters that no editor shows."""
-    return "".join(filter(str.isprintable, re.sub(r"\x1b\[[\d;]*m", "", " ".join(name.split()))))
+def _check_twins(table: _Table, names: tuple[str, ...], column: Array) -> None:
+    if found := find_twins(names):
+        raise table.error(int((column == found[0]).argmax()) % len(table.lines), found[1])
 
 
-def _check_spelling(table: _Table, names: tuple[str, ...], column: Array, idle: Array) -> None:
-    """Refuse two names that look the same, or that differ in case alone if one is `idle`, with no rows of its own."""
-    seen, active = (
-        dict[str, str](),
-        {_as_seen(names[index]).casefold(): names[index] for index in np.flatnonzero(~idle)},
-    )
-    for index, name in enumerate(names):
-        look = _as_seen(name)
-        if seen.setdefault(look, name) != name:
-            problem = f"{name!r} and {seen[look]!r} differ only in what cannot be seen"
-        elif idle[index] and look.casefold() in active:
-            problem = f"{name!r} has no rows, but {active[look.casefold()]!r} has"
-        else:
-            continue
-        raise table.error(int((column == index).argmax()) % len(table.lines), f"{problem}. Spell them alike")
+def _named_terminal(terminal: Any, states: tuple[str, ...], ends: Array, source: str) -> Array:
+    """Flags for the states that `terminal` names: one name, a list, or names with commas between."""
+    if not isinstance(terminal, list | tuple | set):
+        terminal = [terminal] if str(terminal) in states else str(terminal).split(",")
+    rowless, named = {states[s]: s for s in np.flatnonzero(ends)}, np.zeros(len(states), bool)
+    for name in (str(name).strip() for name in terminal):
+        if name not in rowless:
+            listed = first_few(list(rowless), 10) or "none"
+            raise InputError(f"terminal names {name!r}, but the states with no rows in {source} are: {listed}.")
+        named[rowless[name]] = True
+    return named
 
 
-def read_transitions(text: str, header: Header, source: str) -> tuple[TabularMDP, str]:
-    """The MDP, which starts in its first state, and a line that says what was read."""
+def _check_slips(table: _Table, states: tuple[str, ...], ends: Array, dead_ends: Array, unreached: Array) -> None:
+    """Refuse a dead end, or a state that nothing leads to, whose name is near another's."""
+    if slip := find_slip(itertools.compress(states, dead_ends), itertools.compress(states, ~ends)):
+        raise table.error(
+            table.columns["next state"].index(slip[0]),
+            f"{slip[0]!r} has no rows, and is spelt much like {slip[1]!r}. Correct it or, if it ends the episode, "
+            f"pass terminal={slip[0]} among the env_kwargs",
+        )
+    if slip := find_slip(itertools.compress(states, unreached), states):
+        raise table.error(
+            table.columns["state"].index(slip[0]),
+            f"no row leads to {slip[0]!r}, which is spelt much like {slip[1]!r}. Correct it, remove its rows or, if "
+            f"episodes start there, pass initial={slip[0]} among the env_kwargs",
+        )
+
+
+def _check_size(n_states: int, n_actions: int, listed: int, source: str) -> None:
+    if n_states * n_actions - listed > max(_MOST_IDLE_PAIRS, 9 * listed):
+        raise InputError(
+            f"{source} has {n_states:,} states and {n_actions:,} actions, so a policy would have "
+            f"{n_states * n_actions:,} entries for the {listed:,} pairs that have rows. Use the same few names for "
+            "the actions of every state, such as 0, 1, 2."
+        )
+
+
+def read_transitions(
+    text: str, header: Header, source: str, initial: Any = None, terminal: Any = ()
+) -> tuple[TabularMDP, str]:
+    """The MDP, which starts in its first state unless `initial` is given, and a line that says what was read.
+
+    `terminal` names states that are meant to have no rows.
+    """
     table = _Table(unicodedata.normalize("NFC", text), header, source)
     (state, following), states, are_named = table.numbered("state", "next state")
     (action,), actions, have_names = table.numbered("action")
     probability, reward = table.numbers()
     ends = np.bincount(state, minlength=len(states)) == 0
+    flagged = table.convert("terminated", _flag) > 0 if "terminated" in table.columns else np.zeros(len(state), bool)
+    first, meant = int(ends.argmin()), _named_terminal(terminal, states, ends, source)
+    start = (
+        as_start(first, len(states))
+        if initial is None
+        else as_start(initial, len(states), states if are_named else None)
+    )
+    start = shaped("initial", start, (len(states),))
     if are_named:
-        _check_spelling(table, states, np.r_[state, following], ends)
-    _check_spelling(table, actions, action, np.zeros(len(actions), bool))
+        _check_twins(table, states, np.r_[state, following])
+        dead_ends = ends & ~meant & (np.bincount(following[~flagged], minlength=len(states)) > 0)
+        unreached = np.bincount(following, minlength=len(states)) == 0
+        if initial is not None:
+            unreached &= plain_array(start) == 0
+        _check_slips(table, states, ends, dead_ends, unreached)
+    _check_twins(table, actions, action)
     if (bad := (probability < -1e-12) | (probability > 1 + TOLERANCE)).any():
         raise table.error(int(bad.argmax()), f"the probability is {probability[bad.argmax()]:g}, not from 0 to 1")
     pair = np.unique(state * len(actions) + action, return_inverse=True)[1]
+    _check_size(len(states), len(actions), int(pair.max()) + 1, source)
     sums = np.bincount(pair, probability)[pair]
     if (bad := np.abs(sums - 1) > TOLERANCE).any():
         row = int(bad.argmax())
         which = f"state {states[state[row]]}, action {actions[action[row]]}"
         raise table.error(row, f"the probabilities of {which} sum to {sums[row]:g}, not 1")
 
-    terminated = ends[following] | (table.convert("terminated", _flag) > 0 if "terminated" in table.columns else False)
+    terminated = ends[following] | flagged
     resting = np.flatnonzero(ends)  # each gets one outcome, which stays, pays 0 and terminates
     listed, added = (state, action, probability, following, reward, terminated), (resting, 0, 1.0, resting, 0.0, True)
     outcomes = [np.append(column, np.full(len(resting), more)) for column, more in zip(listed, added, strict=True)]
     try:
-        mdp = TabularMDP.from_outcomes(*outcomes, np.eye(1, len(states), int(ends.argmin()))[0], "listed")  # type: ignore[call-arg]
+        mdp = TabularMDP.from_outcomes(*outcomes, start, "listed")  # type: ignore[call-arg]
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     mdp.state_names = states if are_named else None
@@ -205,4 +288,7 @@ def read_transitions(text: str, header: Header, source: str) -> tuple[TabularMDP
         parts.append(f"terminal, with no rows: {first_few([states[s] for s in resting], 5)}")
     if ignored := [cell for cell, name in zip(header.cells, header.names, strict=True) if cell and not name]:
         parts.append(f"ignored columns: {', '.join(ignored)}")
-    return mdp, f"{source} has {'; '.join(parts)}."
+    note = f"{source} has {'; '.join(parts)}."
+    if initial is None:
+        note += f" It starts in state {states[first]}; `initial` changes that."
+    return mdp, note

@@ -52,6 +52,7 @@ def test_maps_as_people_save_them(name, content):
         (",\nS,.\n.,?\n", r"line 3: cell 2"),
         ("S,.,1\n.,G,1\n", "line 1: cell 3 is '1'"),
         ("S,wall,wall\n.,G,wall\n", "line 1: cell 2 is 'wall'"),
+        ("S,.,goal\n.,.,\n", "cell 3 is 'goal'"),
         ("S,.\n.,XX\n", "line 2: cell 2 is 'XX'"),
         (b"S.\n.\xe9\n", r"map\.txt, line 2: this is not UTF-8"),
         ("S.\n.G".encode("utf-16"), "not UTF-8"),
@@ -65,21 +66,21 @@ def test_bad_maps_name_the_file_the_line_and_the_cause(content, message):
         read(content)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    ("content", "warning"),
+    "content",
     [
-        ("S.\n\n.G\n", "line 2: a blank line was skipped"),
-        ("S,.\n  \n.,G\n", "line 2: a blank line was skipped"),
-        ("S,.,\n.,G,\n", "2 rows of 2 cells"),
-        (";S;F\n;F;G\n", "stray separators"),
-        ("\n,\nS,.\n.,G\n", "stray separators"),
-        ("S,.\n.,G\n,\n,\n", "legend=empty"),
-        ("S,.,start here\n.,G,\n", "'start here', was taken for remarks"),
+        "S.\n\n.G\n",
+        "S,.\n  \n.,G\n",
+        "S,.,\n.,G,\n",
+        ";S;F\n;F;G\n",
+        "\n,\nS,.\n.,G\n",
+        "S,.\n.,G\n,\n,\n",
+        "S,.,start here\n.,G,\n",
     ],
 )
-def test_what_is_left_out_of_an_untidy_map_is_said(content, warning):
-    with pytest.warns(UserWarning, match=warning):
-        assert read(content).grid.rows == ("S.", ".G")
+def test_an_untidy_map_with_one_reading_is_read_in_silence(content):
+    assert read(content).grid.rows == ("S.", ".G")
 
 
 @pytest.mark.filterwarnings("error")
@@ -110,6 +111,7 @@ def test_every_spelling_of_a_map_gives_the_same_rows(case):
     assert parse(case[1], "map.txt") == case[0]
 
 
+@pytest.mark.filterwarnings("ignore:nothing pays")
 @settings(max_examples=300)
 @given(
     st.text('.S#Gx,;\t \n\r"\0ß', max_size=20).map(str.encode) | st.binary(max_size=20),

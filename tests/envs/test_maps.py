@@ -46,24 +46,67 @@ def test_values_of_maps(name, text, kwargs, value):
     close(best(read(name, text, **kwargs)), value)
 
 
-def test_what_may_be_misread_is_warned_of():
+def test_a_map_where_nothing_pays_is_built_with_a_warning():
     with pytest.warns(UserWarning, match="nothing pays.*F is a free cell.*legend=F:G"):
         close(best(read("finish.txt", "S.#\n..F\n")), 0)
     with pytest.warns(UserWarning, match="nothing pays"):
         read("cut.txt", "S#G")
-    with pytest.warns(UserWarning, match="spaces were taken as padding"):
-        assert read("spaces.txt", "S  G\n#  G\n").n_states == 3
     for name in ("octile.map", "octile.txt"):
         with pytest.warns(UserWarning, match="goal=ROW,COLUMN"):
             assert read(name, "type octile\nheight 2\nwidth 3\nmap\n..@\nT..\n").n_states == 4
-    with pytest.warns(UserWarning, match="could be the map's size"):
-        read("digits.txt", "2 2\n2 0\n0 3", legend="2:S,0:.,3:G")
+
+
+def test_a_map_where_nothing_pays_is_not_trained(capsys):
+    Path("finish.txt").write_text("S.F")
+    for world in (["--env", "finish.txt"], ["--env-kwargs", "layout=S.F"]):
+        assert run("train", *world, "--updates", 1, "--out", "run") == 2
+        assert "legend=F:G" in capsys.readouterr().err and not Path("run").exists()
+    assert run("train", "--env", "finish.txt", "--entropy", 1, "--updates", 1, "--out", "run") == 0
+
+
+def test_a_fence_of_x_needs_a_legend():
+    """Round the wall it is eight moves, and through it two. The last pays 0."""
+    text, costs = "XXXXX\nXSXGX\nX X X\nX X X\nX   X\nXXXXX\n", {"reward_step": -1, "reward_target": 0}
+    with pytest.raises(pg.InputError, match="legend=X:# if it is a wall"):
+        read("map.txt", text, **costs)
+    for legend, value in (("X:#", -7), ("X:X", -1)):
+        mdp = read("map.txt", text, legend=legend, **costs)
+        pg.save_mdp(mdp, "map.npz")
+        close(pg.optimum(pg.make_mdp("map.npz"), pg.AverageValue(1)).value, value)
+
+
+DIGITS = {"legend": "0:.,1:#,2:S,3:G"}
+
+
+@pytest.mark.parametrize(
+    ("text", "kwargs", "message", "choices"),
+    [
+        ("S  G\n", {}, "legend=space:", [({"legend": "space:."}, ("S..G",)), ({"legend": "space:"}, ("SG",))]),
+        ("S#G\n   \n###\n", {}, "line 2.*legend=space:", [({"legend": "space:."}, ("S#G", "...", "###"))]),
+        ("S.\n.G\n\nS#\n.G\n", {}, "line 3: this blank line", []),
+        ("1,2\n2,3\n", DIGITS, "size.*header=true", [({"header": True}, ("SG",)), ({"header": False}, ("#S", "SG"))]),
+        ("0,1,2\n2,0,3\n", DIGITS, "pandas", [({"header": True}, ("S.G",)), ({"header": False}, (".#S", "S.G"))]),
+        (",0,1\n0,2,0\n1,1,3\n", DIGITS, "pandas", [({"header": True}, ("S.", "#G"))]),
+    ],
+)
+def test_a_map_with_two_readings_is_refused_until_one_is_chosen(text, kwargs, message, choices):
+    with pytest.raises(pg.InputError, match=message):
+        read("map.txt", text, **kwargs)
+    for choice, rows in choices:
+        assert read("map.txt", text, **kwargs, **choice).grid.rows == rows
+
+
+def test_the_legend_in_an_error_cannot_be_pasted_unfilled():
+    with pytest.raises(pg.InputError) as refusal:
+        read("map.txt", "SAB\nBBG")
+    with pytest.raises(pg.InputError, match=r"gives 'A' the meaning '\?'"):
+        read("map.txt", "SAB\nBBG", legend=str(refusal.value).partition("legend=")[2])
 
 
 @pytest.mark.parametrize(
     ("text", "kwargs", "message"),
     [
-        ("2,0,1\n1,0,3\n", {}, r"^(?!.*header).*tokens are 0 1 2 3.*legend=0:\.,1:#,2:S,3:G"),
+        ("2,0,1\n1,0,3\n", {}, r"^(?!.*header).*tokens are 0 1 2 3.*legend=0:\?,1:\?,2:\?,3:\?"),
         ("S.G", {"legend": "1"}, "token:meaning"),
         ("S.G", {"legend": "1:wall"}, "'WALL'"),
         ("S.G", {"legend": "1:G+1e999"}, "finite"),
@@ -106,7 +149,9 @@ def test_what_a_legend_writes_it_reads_back(data, separator, sized):
     )
     legend = {token: data.draw(st.sampled_from(["#", ".", "S", "G+5", "X-0.5"])) for token in tokens}
     rows = data.draw(st.lists(st.lists(st.sampled_from(tokens), min_size=3, max_size=3), min_size=1, max_size=4))
-    layout = read_layout(f"{len(rows)} 3\n" * sized + "\n".join(map(separator.join, rows)), "map.txt", legend)
+    layout = read_layout(
+        f"{len(rows)} 3\n" * sized + "\n".join(map(separator.join, rows)), "map.txt", legend | {"space": ""}
+    )
     assert layout.rows == tuple("".join(legend[token][0] for token in row) for row in rows)
     if layout.rewards is not None:
         close(np.nan_to_num(layout.rewards), [[float(legend[token][1:] or 0) for token in row] for row in rows])
