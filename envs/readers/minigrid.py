@@ -4,6 +4,9 @@ import copy
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
+
+from pgtorch._runtime.compiled import Array
 from pgtorch.envs.readers.explore import Explored
 from pgtorch.envs.readers.toy_text import Env, NoModel
 
@@ -53,6 +56,9 @@ class NumberedMinigrid(Explored):
         if hasattr(self.world, "instrs"):
             raise NoModel("a BabyAI mission keeps its progress outside the grid, where exploring cannot see it.")
         return self._found(), self._save()
+
+    def allowed(self, saved: Any) -> Array:
+        return np.ones(self.world.action_space.n, bool)
 
     def attempt(self, saved: Any, action: int) -> tuple[Hashable, Any, float, bool]:
         world = self.world

@@ -20,7 +20,9 @@ class _Guide:
     def __init__(self, witness: Witness) -> None:
         mdp = witness.mdp
         self.witness, self.random, self.budget = witness, random.Random(0), 0.0
-        self.following = np.where(mdp.terminated, -1, mdp.next_state).tolist()
+        following = np.full(mdp.mask.size, -1)  # for a pair that ends the episode, or is not allowed
+        following[mdp.pair] = np.where(mdp.terminated, -1, mdp.next_state)
+        self.following = following.tolist()
         self.actions = list(range(mdp.n_actions))
 
     def refill(self) -> None:
@@ -64,11 +66,12 @@ class _Guide:
 def tour(witness: Witness) -> None:
     """Show `witness` every pair twice within an episode, and those that pay or end by several routes."""
     guide, mdp = _Guide(witness), witness.mdp
-    kinds = list(zip(mdp.table.reward.tolist(), mdp.terminated.tolist(), strict=True))
-    onward = np.flatnonzero(~mdp.terminated).tolist()
-    entered = {int(mdp.table.initial.argmax()), *mdp.next_state[onward].tolist()}
-    notable = [pair for pair, kind in enumerate(kinds) if any(kind) and pair // mdp.n_actions in entered]
-    frequency = Counter(kinds)
+    paid = zip(mdp.table.reward.tolist(), mdp.terminated.tolist(), strict=True)
+    kinds = dict(zip(mdp.pair.tolist(), paid, strict=True))
+    onward = mdp.pair[~mdp.terminated].tolist()
+    entered = {int(mdp.table.initial.argmax()), *mdp.next_state[~mdp.terminated].tolist()}
+    notable = [pair for pair, kind in kinds.items() if any(kind) and pair // mdp.n_actions in entered]
+    frequency = Counter(kinds.values())
     notable.sort(key=lambda pair: frequency[kinds[pair]])  # a goal matters more than one more cost of a step
 
     guide.refill()

@@ -46,7 +46,11 @@ def check_interface(env: Env) -> None:
 
 def step(env: Env, action: Any) -> tuple[Any, float, bool, bool]:
     """The observation, reward, termination and truncation of one step."""
-    result: Any = env.step(action)
+    return unpacked(env.step(action))
+
+
+def unpacked(result: Any) -> tuple[Any, float, bool, bool]:
+    """The same from what `env.step` returned."""
     if len(result) != 5:
         raise InputError(_OLD_GYM)
     reward = result[1]

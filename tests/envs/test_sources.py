@@ -209,3 +209,40 @@ def test_observations_are_what_each_state_shows():
     with pytest.warns(UserWarning, match="seed 0"):
         first = pg.make_mdp("MiniGrid-Empty-5x5-v0").observations[0]
     assert np.array_equal(first["image"], gymnasium.make("MiniGrid-Empty-5x5-v0").reset(seed=0)[0]["image"])
+
+
+class Masked(gymnasium.Env):
+    """Three cells, of which the last pays 1. Left is masked in the first, and would wrap round to the last."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(3), gymnasium.spaces.Discrete(2)
+
+    def info(self):
+        return {"action_mask": np.array([self.cell > 0, 1], np.int8)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell = 0
+        return 0, self.info()
+
+    def step(self, action):
+        self.cell = (self.cell + 2 * action - 1) % 3
+        return self.cell, float(self.cell == 2), self.cell == 2, False, self.info()
+
+
+class StrictlyMasked(Masked):
+    def info(self):
+        return {}
+
+    def action_masks(self):
+        return [self.cell > 0, True]
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        return super().step(action)
+
+
+@pytest.mark.parametrize("kind", [Masked, StrictlyMasked])
+def test_exploring_takes_no_masked_action(kind):
+    mdp = pg.make_mdp(gymnasium.wrappers.TimeLimit(kind(), 50))
+    assert mdp.allowed[:2].tolist() == [[False, True], [True, True]]
+    close(pg.optimum(mdp, pg.AverageValue(0.9)).value, 0.9)
