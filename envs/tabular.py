@@ -1,6 +1,5 @@
 """Any MDP as a Gymnasium environment, which steps from the table that the solver reads."""
 
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -71,13 +70,13 @@ class TabularEnv(gymnasium.Env[int, int]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
-        others = dict(options or {})
-        if "state" in others:
-            self.s = check_count("the option state", others.pop("state"), 0, self.mdp.n_states - 1)
+        options = options or {}
+        if others := [name for name in options if name != "state"]:
+            raise InputError(f"`reset` takes the option state alone, not {others}.")
+        if "state" in options:
+            self.s = check_count("the option state", options["state"], 0, self.mdp.n_states - 1)
         else:
             self.s = self._draw_start()
-        if others:
-            warnings.warn(f"`reset` takes the option state alone, and ignores {list(others)}.", stacklevel=2)
         return self.s, self._info()
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:

@@ -132,3 +132,8 @@ def test_an_environment_follows_a_trained_model_and_starts_where_it_is_told():
     assert env.reset(options={"state": 0})[0] == env.step(0)[0] == 0
     with pytest.raises(pg.InputError, match="from 0 to 1"):
         env.reset(options={"state": 2})
+
+
+def test_an_unknown_option_of_reset_is_refused(grid):
+    with pytest.raises(pg.InputError, match=r"state alone, not \['start'"):
+        pg.TabularEnv(grid).reset(options={"start": 3})
