@@ -1,11 +1,11 @@
 """Environments that keep their model as arrays [S, A, S], as those of seals and ICU-Sepsis do."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from pgtorch.arrays import as_array
 from pgtorch.envs.readers.numbered import Numbered, key_of, random_play
 from pgtorch.envs.readers.toy_text import Env, NoModel, start_of
 from pgtorch.mdp import TabularMDP
@@ -50,7 +50,9 @@ def read_matrices(env: Env, matrices: tuple[Any, Any, Any], initial: Any) -> tup
                 raise NoModel("an episode ended on an observation that is none of its states'.")
             terminal[state] = True
     start = own_start if initial is None else initial
-    with warnings.catch_warnings(action="ignore"):  # a terminal state's own rewards are not the user's to mend
-        mdp = TabularMDP.from_arrays(transitions, rewards, start_of(numbered, start), terminal, order="state-first")
+    rewards = as_array("its rewards", rewards)
+    if rewards.shape[:1] == (n,):
+        rewards[terminal] = 0  # no step is taken from there, and `verify` checks what the steps into it pay
+    mdp = TabularMDP.from_arrays(transitions, rewards, start_of(numbered, start), terminal, order="state-first")
     mdp.observations = shown
     return mdp, numbered
