@@ -41,3 +41,5 @@ from pgtorch.values import policy_rewards as policy_rewards
 from pgtorch.values import policy_transitions as policy_transitions
 from pgtorch.values import state_values as state_values
 from pgtorch.values import stationary_distribution as stationary_distribution
+
+__version__: str

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import pgtorch as pg
+
 from support import ROOT, python
 
 SETTINGS = """
@@ -40,3 +42,7 @@ def test_the_wheel_trains_beside_a_users_own_agents_and_envs():
     assert result.returncode == 0, result.stderr
     assert "site/pgtorch/agents/loop.py" in result.stdout and "objective  7.7993" in result.stdout
     assert result.stderr.count("Compiling") == 1  # kernels are cached for each place of installation
+
+
+def test_the_changelog_begins_with_this_version():
+    assert (ROOT / "CHANGELOG.md").read_text().split("\n## ")[1].startswith(pg.__version__)

@@ -18,6 +18,7 @@ import numpy as np
 import tomli_w
 from filelock import FileLock, Timeout
 
+from pgtorch import __version__
 from pgtorch._runtime.compiled import Array
 from pgtorch.disk import latest, publish, read_text, replacing
 from pgtorch.envs.readers.files import read_arrays, save_mdp
@@ -109,7 +110,8 @@ def read_world(folder: Path) -> TabularMDP | None:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in ("pgtorch", "torch", "gymnasium", "numpy", "scipy", "numba")}
+    others = {name: metadata.version(name) for name in ("torch", "gymnasium", "numpy", "scipy", "numba")}
+    return {"pgtorch": __version__} | others
 
 
 def write_summary(folder: Path, results: dict[str, Any]) -> None:
