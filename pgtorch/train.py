@@ -20,7 +20,7 @@ class Options(Settings):
 
     python -m pgtorch.train --env FrozenLake-v1 --gamma 0.99 --gradient reinforce
 
-    python -m pgtorch.train --env-kwargs layout=maze size=21 --metric reward --optimizer natural
+    python -m pgtorch.train --env-kwargs layout=maze size=21 --metric reward --optimizer adam
     """
 
     out: Path | None = None

@@ -23,16 +23,18 @@ from pgtorch.agents.stepped import EnvReinforce
 from pgtorch.envs.features import pair_features, state_features
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
-from pgtorch.estimators.protocol import exact
+from pgtorch.estimators.protocol import estimate, exact
 from pgtorch.experiments import plugins
 from pgtorch.metrics import AverageReward, AverageValue
 from pgtorch.objectives.finite_horizon import FiniteHorizon
-from pgtorch.objectives.protocol import Objective, returns_or_plain
+from pgtorch.objectives.protocol import Objective, knows, returns_or_plain
 from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy, is_table, trainable
-from pgtorch.records.settings import Settings
+from pgtorch.records.settings import AUTO, Settings
 
 _OF_OBJECTIVE = ("gamma", "weights", "entropy", "time_limit")
 _SAMPLING = ("episodes", "horizon", "trace_decay")
+#: The settings that a user's part gets, if it has parameters of those names.
+OFFERED = {"metric": _OF_OBJECTIVE, "policy": ("init_scale",), "gradient": _SAMPLING}
 
 
 class Part(NamedTuple):
@@ -216,17 +218,42 @@ def resolve(settings: Settings, world: World) -> Settings:
     for key in ("lr", "maximize"):
         if key in settings.optimizer_kwargs:
             raise InputError(f"{key} does not belong in optimizer_kwargs: runs maximise, at the rate given by lr.")
-    policy, metric = build(settings, "policy", world, seeded(settings.seed)), build(settings, "metric")
-    check_parts(policy, metric, exact)
-    defaults = _part(settings, "optimizer").defaults(policy, metric, is_exact)
+    settings = replace(settings, optimizer=optimizer_of(settings, world))
+    defaults = optimizer_defaults(settings, world)
     rate = defaults.pop("lr", None)
-    kwargs = {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()}
     return replace(
         settings,
         env_kwargs=world.env_kwargs,
         lr=rate if settings.lr is None else settings.lr,
-        optimizer_kwargs=kwargs | settings.optimizer_kwargs,
+        optimizer_kwargs=defaults | settings.optimizer_kwargs,
     )
+
+
+def _policy_and_metric(settings: Settings, world: World) -> tuple[nn.Module, Objective]:
+    policy = build(settings, "policy", world, seeded(settings.seed))
+    metric = build(settings, "metric")
+    check_parts(policy, metric, exact)
+    return policy, metric
+
+
+def optimizer_of(settings: Settings, world: World) -> str:
+    """The one that is named. Otherwise the natural gradient, if there are advantages for a table to step by."""
+    if settings.optimizer != AUTO:
+        return settings.optimizer
+    policy, metric = _policy_and_metric(settings, world)
+    if not is_table(policy) or not knows(metric, "advantages"):
+        return "adam"
+    if settings.gradient in PARTS["gradient"]:
+        return "natural"
+    trial = estimate(build(settings, "gradient", world), world.mdp, policy(), metric, seeded(settings.seed))
+    return "adam" if trial.advantages is None else "natural"
+
+
+def optimizer_defaults(settings: Settings, world: World) -> dict[str, Any]:
+    """The default `lr` and arguments of the optimiser that is named, as `config.toml` holds them."""
+    policy, metric = _policy_and_metric(settings, world)
+    defaults = _part(settings, "optimizer").defaults(policy, metric, settings.gradient == "exact")
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()}
 
 
 def steps_env(settings: Settings, world: World) -> bool:

@@ -20,6 +20,8 @@ _MAX_TOML_BYTES = 16 * 2**20
 PART_SETTINGS = ("metric", "policy", "gradient", "optimizer")
 #: The policy, gradient and optimizer of a run that a `Recorder` wrote.
 EXTERNAL = "external"
+#: The optimizer of settings that leave the choice to `resolve`.
+AUTO = "auto"
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -96,13 +98,14 @@ class Settings:
     """Actor-critic's lambda, or reinforce's trace in the long run: nearer 1, less bias and more noise."""
     sampler: Literal["auto", "env"] = "auto"
     """Samples come from the world's table if it has one; env makes them come from env.step regardless."""
-    optimizer: str = "adam"
-    """How a gradient becomes a step: adam, sgd, natural, ppo, or your own module:name."""
+    optimizer: str = AUTO
+    """How a gradient becomes a step: natural, adam, sgd, ppo, or your own module:name. auto is natural for a table
+    whose objective and estimator give advantages, and otherwise adam."""
     optimizer_kwargs: Pairs = field(default_factory=dict)
     """Arguments of the optimiser. For a table with exact gradients, adam defaults to betas=[0.9,0.9] eps=1e-30
     (without entropy) and natural to growth=1.1; growth=1 keeps its step constant."""
     lr: float | None = None
-    """The learning rate. For adam: 0.1 for a table with exact gradients, 0.003 for mlp, and otherwise 0.05."""
+    """The learning rate. Its default depends on the optimiser, policy and gradient, and config.toml records it."""
     updates: int = 1000
     """How many steps to take."""
     seed: int = 0
