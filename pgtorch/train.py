@@ -1,17 +1,15 @@
 """`python -m pgtorch.train`."""
 
 import sys
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pgtorch.cli import announcing_compilation, command, given_flags, loading, parse
 from pgtorch.errors import InputError, check_count
-from pgtorch.records.settings import PART_SETTINGS, Settings, read_settings
+from pgtorch.records.settings import Settings, read_settings
 
 MAX_SEEDS = 10_000
-_METHOD = ("optimizer", "gradient", "policy", "entropy")  # what the optimiser's defaults depend on
 
 
 @dataclass(frozen=True)
@@ -42,33 +40,17 @@ def main(arguments: Sequence[str] | None) -> int:
         )
     if options.seeds is not None:
         check_count("seeds", options.seeds, 1, MAX_SEEDS)
+    changes = {name: getattr(options, name) for name in Settings.__dataclass_fields__ if name in flags}
     stored = Settings() if options.config is None else read_settings(options.config)
-    settings = _override(stored, options, flags)
+    settings = stored.overridden(changes)
 
     with loading():
         from pgtorch.commands import training
 
     with announcing_compilation():
         if options.resume is not None:
-            return training.resume(options.resume, options.updates if "updates" in flags else None)
-        same_world = options.config is not None and not flags & {"env", "env_kwargs"}
-        return training.start(settings, options.out, options.seeds, options.config if same_world else None)
-
-
-def _override(stored: Settings, options: Options, flags: set[str]) -> Settings:
-    """Flags win. Arguments add to the file's, unless a flag has replaced what they were arguments of."""
-    changes = {name: getattr(options, name) for name in Settings.__dataclass_fields__ if name in flags}
-    for owner in ("env", *PART_SETTINGS):
-        name = f"{owner}_kwargs"
-        kept = changes.get(owner, getattr(stored, owner)) == getattr(stored, owner)
-        changes[name] = (getattr(stored, name) if kept else {}) | changes.get(name, {})
-    settings = replace(stored, **changes)
-    inherited = {"lr": settings.lr} if "lr" not in flags and settings.lr is not None else {}
-    inherited |= {k: v for k, v in settings.optimizer_kwargs.items() if k not in options.optimizer_kwargs}
-    if inherited and any(getattr(settings, name) != getattr(stored, name) for name in _METHOD):
-        values = " ".join(f"{key}={value}" for key, value in inherited.items())
-        warnings.warn(f"the flags change the method, but {values} still come from {options.config}.", stacklevel=1)
-    return settings
+            return training.resume(options.resume, changes.get("updates"))
+        return training.start(settings, changes, options.config, options.out, options.seeds)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from pgtorch.commands.stopping import StopRequest, stop_requests
 from pgtorch.disk import replacing
 from pgtorch.envs.readers.sources import World, open_world
 from pgtorch.errors import InputError, RunError
+from pgtorch.experiments.overriding import with_own_defaults
 from pgtorch.experiments.parts import build, resolve
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world
@@ -42,6 +43,7 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
             world = open_world(asked.env, asked.env_kwargs)
             if world.env_kwargs != asked.env_kwargs:
                 raise InputError("map_name=None would draw another map for each run. Give the map as desc.")
+            asked = with_own_defaults(asked, combination.asked)
             try:
                 dry_run(asked, world, len(combination.seeds))
             except InputError:

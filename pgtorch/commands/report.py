@@ -11,6 +11,7 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch.cli import quoted, table
 from pgtorch.envs.readers.sources import World
+from pgtorch.experiments import plugins
 from pgtorch.experiments.parts import build
 from pgtorch.experiments.saved import stored_policy
 from pgtorch.mdp import TabularMDP
@@ -31,6 +32,9 @@ def metric_name(settings: Settings) -> str:
     if settings.time_limit:
         names["value"] = f"return within {settings.time_limit:,} steps (gamma {settings.gamma:.12g}, {weights})"
     if settings.metric not in names:
+        takes_gamma = plugins.accepted(plugins.load(settings.metric), gamma=settings.gamma)
+        if takes_gamma and settings.metric_kwargs.get("gamma", settings.gamma) == settings.gamma:
+            return f"objective {settings.metric} (gamma {settings.gamma:.12g})"
         return f"objective {settings.metric}"
     return names[settings.metric] + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
 

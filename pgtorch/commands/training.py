@@ -4,28 +4,47 @@ import signal
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pgtorch.cli import progress_bar, quoted, say, tell
 from pgtorch.commands import report
 from pgtorch.commands.stopping import stop_requests
 from pgtorch.envs.readers.sources import World, is_file, open_world
 from pgtorch.errors import InputError
+from pgtorch.experiments.overriding import with_new_defaults, with_own_defaults
 from pgtorch.experiments.parts import steps_env
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world, world_of
 from pgtorch.records import folder
-from pgtorch.records.settings import EXTERNAL, Settings
+from pgtorch.records.settings import EXTERNAL, Settings, read_settings, read_toml
 
 
-def start(settings: Settings, out: Path | None, seeds: int | None, config: Path | None) -> int:
-    """Begin new runs. If they repeat a run's `config`, a map or arrays come from that run's own copy."""
+def _world(settings: Settings, flags: dict[str, Any], config: Path | None) -> World:
+    """If new runs repeat a run's `config`, a map or arrays come from that run's own copy."""
+    is_same_file = is_file(settings.env) and flags.keys().isdisjoint({"env", "env_kwargs"})
+    is_run = config and config.name == folder.CONFIG and (config.parent / folder.METRICS).exists()
+    if config and is_run and is_same_file and (stored := folder.read_world(config.parent)):
+        return World.of(stored, settings.env_kwargs)
+    return open_world(settings.env, settings.env_kwargs)
+
+
+def _with_defaults(settings: Settings, flags: dict[str, Any], config: Path | None, world: World) -> Settings:
+    if config is None:
+        return with_own_defaults(settings, flags)
+    keys = {key.replace("-", "_") for key in read_toml(config)}
+    # A run's config.toml lists every setting, whether or not it was asked for.
+    is_resolved = all(name in keys or name.endswith("_kwargs") for name in Settings().stored())
+    asked = set(flags) if is_resolved else keys.union(flags)
+    settings = with_own_defaults(settings, asked, keys)
+    return with_new_defaults(settings, read_settings(config), flags, is_resolved, world)
+
+
+def start(settings: Settings, flags: dict[str, Any], config: Path | None, out: Path | None, seeds: int | None) -> int:
+    """Begin new runs, with `settings` that came from these `flags` and this `config`."""
     if out is not None:
         folder.check_unused(out)
-    if config and is_file(settings.env) and config.name == folder.CONFIG and (config.parent / folder.METRICS).exists():
-        stored = folder.read_world(config.parent)
-    else:
-        stored = None
-    world = World.of(stored, settings.env_kwargs) if stored else open_world(settings.env, settings.env_kwargs)
+    world = _world(settings, flags, config)
+    settings = _with_defaults(settings, flags, config, world)
     settings = dry_run(settings, world, seeds or 1)
     best = best_value(settings, world)
     try:

@@ -22,6 +22,7 @@ class Combination:
     axes: dict[str, Any]
     settings: Settings
     seeds: tuple[int, ...]
+    asked: frozenset[str]  # the settings that the study gives
 
     @property
     def label(self) -> str:
@@ -63,7 +64,8 @@ def _combinations(study: dict[str, Any]) -> list[Combination]:
         raise InputError("give either seeds or grid.seed, not both.")
     seeds = tuple(base.changed({"seed": seed}).seed for seed in axes.pop("seed", range(base.seed, base.seed + count)))
     points = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
-    return [Combination(point, base.changed(point), seeds) for point in points]
+    asked = frozenset(key.replace("-", "_") for key in (*study, *axes))
+    return [Combination(point, base.changed(point), seeds, asked) for point in points]
 
 
 def _axes(grid: dict[str, Any], prefix: str) -> dict[str, Any]:

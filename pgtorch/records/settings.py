@@ -5,7 +5,7 @@ import difflib
 import json
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
@@ -137,6 +137,15 @@ class Settings:
             if isinstance(values[name], dict):  # TOML has no null
                 values[name] = {k: None if v == "None" else v for k, v in values[name].items()}
         return Settings(**values)
+
+    def overridden(self, flags: Mapping[str, Any]) -> "Settings":
+        """Flags win. Arguments add to these, unless a flag has replaced what they were arguments of."""
+        changes = dict(flags)
+        for owner in ("env", *PART_SETTINGS):
+            name = f"{owner}_kwargs"
+            is_kept = flags.get(owner, getattr(self, owner)) == getattr(self, owner)
+            changes[name] = (getattr(self, name) if is_kept else {}) | flags.get(name, {})
+        return replace(self, **changes)
 
     def stored(self) -> dict[str, Any]:
         """As `config.toml` holds them."""

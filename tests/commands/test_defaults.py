@@ -64,3 +64,54 @@ WORLDS = [
 def test_every_world_is_solved_with_no_tuning(world, metric):
     summary = train(f"{world} {metric} --updates 1000").summary
     assert abs(summary["gap"]) <= 1e-6 * (abs(summary["optimum"]) or 1)
+
+
+@pytest.mark.parametrize(
+    ("first", "flags"),
+    [
+        ("", "--policy mlp --gradient reinforce"),
+        ("--optimizer adam", "--policy mlp --gradient reinforce"),
+        ("--policy mlp", "--policy table"),
+        ("--gradient reinforce --optimizer natural", "--gamma 0.99"),
+        ("--optimizer adam --lr 0.7", "--gradient reinforce"),
+    ],
+)
+def test_flags_that_change_a_runs_method_bring_the_new_defaults(first, flags):
+    train(first)
+    assert train(f"--config run/config.toml {flags}", "changed").config == train(f"{first} {flags}", "fresh").config
+
+
+def test_a_rate_is_not_handed_to_another_optimiser():
+    train("--optimizer adam --lr 0.7")
+    assert train("--config run/config.toml --optimizer sgd", "other").config.lr == 1
+
+
+PATIENT = """
+import pgtorch as pg
+
+def objective(mdp, pi, gamma=0.99):
+    return pg.average_value(mdp, pi, gamma)
+
+def few(mdp, pi, metric, *, generator, episodes=3):
+    return pg.Estimate(metric(mdp, pi), env_steps=episodes)
+"""
+
+
+def test_a_part_of_ones_own_keeps_its_defaults(capsys):
+    """The uniform policy earns −0.352 a step on the grid, from its stationary start."""
+    Path("patient.py").write_text(PATIENT)
+    saved = train("--metric patient:objective --gradient patient:few")
+    close(saved.history["objective"][0], -35.2, 1e-9)
+    assert (saved.config.gamma, saved.history["env_steps"][-1]) == (0.99, 3)
+    assert "gamma 0.99" in capsys.readouterr().out
+    close(train("--metric patient:objective --gamma 0.9", "given").history["objective"][0], -3.52)
+    close(train("--config given/config.toml", "again").history["objective"][0], -3.52)
+    Path("study.toml").write_text('metric = "patient:objective"\nupdates = 1\nrecord = "minimal"')
+    assert run("sweep", "study.toml") == 0 and pg.load_run("runs/study/seed-0").config.gamma == 0.99
+
+
+@pytest.mark.parametrize("words", ["--entropy 0.1", "--gradient patient:few --horizon 5"])
+def test_a_flag_that_a_part_would_ignore_is_refused(words, capsys):
+    Path("patient.py").write_text(PATIENT)
+    assert run("train", "--metric", "patient:objective", "--updates", 1, *words.split()) == 2
+    assert "would ignore" in capsys.readouterr().err

@@ -229,14 +229,6 @@ def test_own_methods_log_and_resume_and_opening_their_run_imports_nothing(monkey
     assert whole.history["gap"][-1] < 0.7 * whole.history["gap"][0] and whole.history["gradient_cosine"].mean() > 0.2
 
 
-def test_a_new_method_is_told_what_it_inherits_from_a_config(capsys):
-    train("--updates 1 --record minimal")
-    assert run("train", "--config", "run/config.toml", "--seed", 1, "--out", "same") == 0
-    assert "still come from" not in capsys.readouterr().err
-    assert run("train", "--config", "run/config.toml", "--optimizer", "sgd", "--out", "other") == 0
-    assert "lr=0.1 still come from" in capsys.readouterr().err
-
-
 def test_resuming_an_object_with_no_state_dict_warns(capsys):
     Path("forgetful.py").write_text("class Step:\n    def __call__(self, policy, record): policy.logits += 1")
     assert run("train", "--optimizer", "forgetful:Step", "--updates", 1, "--out", "run") == 0
