@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pgtorch._runtime.autograd import float64
 from pgtorch._runtime.hooks import parameter_of
+from pgtorch._runtime.memory import memory_limit
 from pgtorch.arrays import action_sets, as_numbers
 from pgtorch.errors import InputError, check_count
 from pgtorch.softmax import softmax
@@ -111,6 +112,13 @@ class MLPPolicy(_Masked):
         super().__init__((len(features), check_count("n_actions", n_actions)), allowed, features.device)
         self.register_buffer("features", features)
         shape = self.features.shape[-1], check_count("hidden", hidden)
+        # Training holds about eight copies of the weights and of the activations.
+        needed = 8 * 8 * shape[1] * (sum(features.shape) + n_actions)
+        if needed > memory_limit():
+            raise InputError(
+                f"hidden={hidden:,} would take about {needed / 1e9:,.0f} GB to train, and this process may use "
+                f"{memory_limit() / 1e9:,.1f} GB."
+            )
         size = self.features.square().sum(-1).mean().sqrt().clamp(min=1e-12)
         self.inner = nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float64).to(size) / size)
         self.bias = nn.Parameter(self.features.new_zeros(hidden))

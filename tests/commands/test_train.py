@@ -109,6 +109,7 @@ def test_help_and_importing_load_no_heavy_package():
         ("--config missing.toml", "missing.toml"),
         ("--resume nowhere", "not a run"),
         ("--resume nowhere --lr 1", "not --lr"),
+        ("--policy mlp --policy-kwargs hidden=1000000000000", "GB to train"),
         ("--seeds 0", "seeds must be"),
     ],
 )
