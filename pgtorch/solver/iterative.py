@@ -1,7 +1,7 @@
 """An iterative solve that certifies its answer, for γ ≤ 0.999 where a factor would fill in.
 
-If M ≥ 0 has rows that sum to at most γ, the error of x in x = b + M x is at most its residual over 1 − γ: in the
-largest entry, and for the transpose in the sum of entries.
+The residual of x = b + M x is held, state by state, to a tiny share of that state's own terms, |b| + M |x|. So x solves
+a model whose numbers differ by that share, and a huge reward that a state never meets costs it no accuracy.
 """
 
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ from pgtorch.solver.krylov import Moves, bicgstab, subtract_product
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.system import System
 
-#: The residual that is certified, as a share of the solution.
+#: The residual that is certified, as a share of each state's terms.
 RESIDUAL = 1e-14
-_EFFORT = (300,) * 6 + (0,) * 50_000  # 0.999 to the latter power is 2e-22
+_EFFORT = ((300,) * 6 + (0,) * 2000) * 25  # 0.999 to the power 50,000 is 2e-22
 
 
 def pattern_of(mdp: TabularMDP) -> tuple[Array, Array]:
@@ -38,21 +38,30 @@ def try_to_solve(moves: Moves, target: Array, transposed: bool, horizon: float, 
     It expects x to be `horizon` times the target. Each round takes as many steps of BiCGSTAB as its entry of `effort`
     says or, where that is 0, one of plain iteration.
     """
-    size, image = np.sum if transposed else np.max, np.empty(len(target))
-    solution, residual, left = np.zeros(len(target)), target, size(np.abs(target))
+    tolerance = RESIDUAL * (1 + len(target) ** 0.5 / 100)  # a long sum has more rounding
+
+    def residuals(x: Array) -> tuple[Array, Array]:
+        """All of them, and only those that are too large."""
+        image, terms = np.empty(len(x)), np.empty(len(x))
+        subtract_product(moves, transposed, x, image)
+        subtract_product(moves, transposed, np.abs(x), terms)
+        residual, terms = target - image, 2 * np.abs(x) - terms + np.abs(target)
+        return residual, np.where(np.abs(residual) <= tolerance * terms + 1e-300, 0, residual)
+
+    solution, residual, excess = np.zeros(len(target)), target, target
     for steps in effort:
-        if not left > RESIDUAL * size(np.abs(solution)):
+        if not excess.any() or not np.isfinite(excess).all():
             break
-        change = residual
-        if steps:
-            expected = size(np.abs(solution)) or left * horizon
-            unit, goal = unit_of(residual), max(RESIDUAL * expected / left / 3, RESIDUAL)
-            change = unit * bicgstab(moves, transposed, residual / unit, goal, steps)
-        subtract_product(moves, transposed, solution + change, image)
-        following = target - image
-        if not steps or size(np.abs(following)) < left:
-            solution, residual, left = solution + change, following, size(np.abs(following))
-    return None if left > RESIDUAL * size(np.abs(solution)) else solution + residual
+        if not steps:
+            solution = solution + residual
+            residual, excess = residuals(solution)
+            continue
+        unit, goal = unit_of(excess), RESIDUAL * horizon / 3 if excess is target else 1e-10
+        better = solution + unit * bicgstab(moves, transposed, excess / unit, goal, steps)
+        left = residuals(better)
+        if np.abs(left[1]).sum() < np.abs(excess).sum():
+            solution, (residual, excess) = better, left
+    return None if excess.any() and np.isfinite(excess).all() else solution + residual
 
 
 def solve_certified(moves: Moves, target: Array, transposed: bool = False, horizon: float = 1.0) -> Array:
