@@ -13,15 +13,19 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import take
+from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import as_array
-from pgtorch.checks import one_policy
+from pgtorch.checks import as_policy, in_form_of, one_policy
 from pgtorch.errors import InputError, check_number
 from pgtorch.estimators.actor_critic import behaviour_of, gae_trace
 from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward
+from pgtorch.scale import norm
 from pgtorch.values import chain_of, stationary_distribution
 
 MAX_FEATURES = 2000
+# A feature is redundant if less than the first share of it is new, and cannot be resolved if less than the second.
+_REDUNDANT, _RESOLVED = 3e-14, 1e-12
 
 
 @torch.no_grad()
@@ -31,8 +35,10 @@ def td_fixed_point(
     """The weights [F] at which linear TD(λ) settles, for `features` [S, F]. Its critic is `features @ weights`.
 
     States count by their visits in the continuing task, under `behavior` if that is given. Where features are
-    redundant, these are the smallest such weights, which TD reaches from 0.
+    redundant, these are the smallest such weights, which TD reaches from 0. They have the dtype and device of
+    `features` if that is a floating-point tensor, and otherwise of `pi`.
     """
+    form = features if isinstance(features, Tensor) and features.is_floating_point() else as_policy(mdp, pi)
     pi, gamma = one_policy(mdp, pi), check_number("gamma", gamma, 0, 1)
     trace = gae_trace(AverageReward(), 1, trace_decay, True)
     phi = torch.from_numpy(as_array("features", features))
@@ -40,20 +46,55 @@ def td_fixed_point(
         raise InputError(f"features must be finite, of shape [{mdp.n_states}, F] with F at most {MAX_FEATURES:,}.")
     shares = stationary_distribution(mdp, torch.from_numpy(behaviour_of(mdp, pi, behavior, trace)[0][0]))
     chain = chain_of(mdp, pi, gamma * trace_decay)
-    target = phi.T @ (shares * chain.values()[0, :-1])
+    to_weights, to_coordinates, redundant = _orthonormal(phi.numpy(), shares.numpy())
+    basis = phi @ torch.from_numpy(to_weights)
+    if not basis.shape[1]:
+        return in_form_of(form, np.zeros(phi.shape[1]))
+    target = (basis.T @ (shares * chain.values()[0, :-1])).numpy()
 
     def traced_errors(feature: Tensor) -> Tensor:
         following = torch.cat([feature, mdp.restarts * (mdp.initial @ feature)[None]])
         return chain.system.values(pad(feature, (0, 1)) - gamma * chain.paid(take(following, mdp.head)))[0, :-1]
 
-    matrix = (phi.T @ (shares[:, None] * torch.stack([traced_errors(feature) for feature in phi.T], -1))).numpy()
-    # Rare states give small rows, which must not be taken for redundant features.
-    sizes = np.sqrt(np.where((own := (shares @ phi.square()).numpy()) > 0, own, 1))
-    scaled, goal = matrix / sizes[:, None] / sizes, target.numpy() / sizes
-    weights = np.linalg.lstsq(scaled, goal, rcond=1e-13)[0]
-    if np.abs(scaled @ weights - goal).max() > 1e-8 * np.abs(goal).max():
+    matrix = (basis.T @ (shares[:, None] * torch.stack([traced_errors(feature) for feature in basis.T], -1))).numpy()
+    coordinates, free = _solve(matrix, target)
+    if behavior is not None:
+        drift = to_coordinates.T @ matrix @ to_coordinates  # unlike the fixed point, stability depends on the features
+        if np.linalg.eigvals(drift).real.min() < -1e-12 * np.abs(drift).max():
+            warnings.warn("off-policy TD diverges here: this fixed point repels it.", stacklevel=3)
+    weights = to_weights @ coordinates
+    idle = np.linalg.qr(np.hstack([redundant, to_weights @ free]))[0]
+    return in_form_of(form, weights - idle @ (idle.T @ weights))
+
+
+def _orthonormal(phi: Array, shares: Array) -> tuple[Array, Array, Array]:
+    """W such that ΦW is orthonormal under D, the map back from weights, and the weights that change no value.
+
+    The equation in Φ itself would square its condition number.
+    """
+    weighted = np.sqrt(shares)[:, None] * phi
+    sizes = norm(weighted, 0)
+    sizes[sizes == 0] = 1  # dividing by these keeps the feature of a rare state from being taken for redundant
+    triangle, order = scipy.linalg.qr(weighted / sizes, mode="r", pivoting=True)
+    novelty = np.abs(triangle.diagonal())
+    rank, count = int((novelty > _REDUNDANT).sum()), len(sizes)
+    if (novelty[:rank] < _RESOLVED).any():
+        raise InputError(
+            "the features are so nearly dependent that float64 cannot tell what they span. Use fewer, or a better "
+            "conditioned basis, such as Chebyshev polynomials in place of powers."
+        )
+    whole = np.vstack([triangle[:rank], np.eye(count)[rank:]])
+    back = np.argsort(order)
+    inverse = scipy.linalg.solve_triangular(whole, np.eye(count))[back] / sizes[:, None]
+    return inverse[:, :rank], triangle[:rank, back] * sizes, inverse[:, rank:]
+
+
+def _solve(matrix: Array, target: Array) -> tuple[Array, Array]:
+    """A solution, and the directions in which it is free."""
+    free = scipy.linalg.null_space(matrix, rcond=1e-13)
+    if not free.size:
+        return np.linalg.solve(matrix, target), free
+    solution = np.linalg.lstsq(matrix, target, rcond=1e-13)[0]
+    if np.abs(matrix @ solution - target).max() > 1e-8 * np.abs(target).max():
         raise InputError("TD has no fixed point here. With gamma = 1 the policy must terminate.")
-    if behavior is not None and np.linalg.eigvals(matrix).real.min() < -1e-12 * np.abs(matrix).max():
-        warnings.warn("off-policy TD diverges here: this fixed point repels it.", stacklevel=3)
-    idle = np.linalg.qr(scipy.linalg.null_space(scaled, rcond=1e-13) / sizes[:, None])[0]
-    return torch.from_numpy(weights / sizes - idle @ (idle.T @ (weights / sizes)))
+    return solution, free

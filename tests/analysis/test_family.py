@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import pgtorch as pg
 
-from support import close, from_rows, gradient, puterman, random_logits, random_mdp, tensor, uniform
+from support import close, from_rows, gradient, markov_chain, puterman, random_logits, random_mdp, tensor, uniform
 
 
 def enumerated(mdp, policy, metric, horizon, critic=None, action_critic=None, baseline=None, behavior=None,
@@ -226,3 +226,27 @@ def test_ratios_that_multiply_without_end_have_no_variance():
     mdp, options = puterman(0), {"critic": V, "trace_decay": 1, "behavior": [[0.9, 0.1]] * 2, "horizon": math.inf}
     with pytest.raises(pg.InputError, match="infinite"):
         _ = pg.actor_critic_moments(mdp, uniform(mdp), VALUE, **options).total_variance
+
+
+def ring(n):
+    """A walk round n states with uneven rewards, its only policy, and its P and r."""
+    moves = 0.7 * np.roll(np.eye(n), 1, 1) + 0.3 * np.roll(np.eye(n), -1, 1)
+    rewards = np.random.default_rng(0).random(n)
+    return *markov_chain(moves, rewards), moves, rewards
+
+
+@pytest.mark.parametrize(("degree", "tolerance"), [(10, 1e-7), (15, 1e-3)])
+def test_td_gives_one_critic_for_every_basis_of_the_same_features(degree, tolerance):
+    mdp, pi, moves, rewards = ring(30)
+    x = np.linspace(0, 1, 30)
+    basis, powers = np.polynomial.chebyshev.chebvander(2 * x - 1, degree), np.vander(x, degree + 1)
+    expected = basis @ np.linalg.solve(basis.T @ (basis - 0.9 * moves @ basis), basis.T @ rewards)
+    close(powers @ pg.td_fixed_point(mdp, pi, 0.9, powers).numpy(), expected, tolerance)
+
+
+def test_td_shares_weight_among_redundant_features_and_refuses_what_it_cannot_resolve():
+    mdp, pi, _, rewards = ring(30)
+    close(pg.td_fixed_point(mdp, pi, 0.9, [[1, 2, 0]] * 30), 10 * rewards.mean() * np.array([0.2, 0.4, 0]))
+    close(pg.td_fixed_point(mdp, pi, 0.9, [[0]] * 30), 0)
+    with pytest.raises(pg.InputError, match="nearly dependent"):
+        pg.td_fixed_point(mdp, pi, 0.9, np.vander(np.linspace(0, 1, 30), 26))
