@@ -10,11 +10,11 @@ _MAX_OUTCOMES = 50_000_000
 
 def unrolled(mdp: TabularMDP, steps: int) -> TabularMDP:
     """State t·S + s is s at step t. The last step leads back to its own states, so stop after it."""
+    if mdp.restarts:
+        raise InputError("a timed policy is sampled in episodes, not in the continuing task.")
     known = mdp.snapshot().derived(_known)
     if steps in known:
         return known[steps]
-    if mdp.restarts:
-        raise InputError("a timed policy is sampled in episodes, not in the continuing task.")
     if steps * len(mdp.pair) > _MAX_OUTCOMES:
         raise InputError(f"to sample a timed policy, steps × outcomes may be at most {_MAX_OUTCOMES:,}.")
     table, n, t = mdp.table, mdp.n_states, np.arange(steps)[:, None]
