@@ -116,7 +116,7 @@ class ActorCritic:
         if not self.rollout:  # whole episodes owe nothing to earlier calls
             for member, seed in zip(members, draw_seeds(generator, len(members))[:, 0].tolist(), strict=True):
                 member.streams = new_streams(seed, self.episodes)
-        for index, (member, bonus) in enumerate(zip(members, trace.bonuses(policies), strict=True)):
+        for index, (member, bonus) in enumerate(zip(members, trace.bonuses(mdp, policies), strict=True)):
             steps = self._play(mdp, member, acting[index], trace, index, pi)
             steps = steps._replace(reward=steps.reward + bonus[steps.state])
             pairs, fades = steps.state * pi.shape[-1] + steps.action, trace.fades()[steps.time]
@@ -130,7 +130,7 @@ class ActorCritic:
         columns = [torch.from_numpy(np.concatenate(part)) for part in zip(*samples, strict=True)]
         columns[-1] *= weight / self.episodes
         self._samples = Samples(*columns)
-        return trace.surrogate(pi, self._tally, ratios=ratios)
+        return trace.surrogate(mdp, pi, self._tally, ratios=ratios)
 
     def as_estimate(self, objective: Tensor) -> Estimate:
         found = estimate_from(self._tally, self._pi, objective)

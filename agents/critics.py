@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.adam import Adam
-from pgtorch.entropy import entropies
+from pgtorch.entropy import entropy_bonus
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective, occupancy, returns_of
@@ -93,7 +93,7 @@ def critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Array) 
 def _critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Array) -> float:
     returns, pi = returns_of(metric), pi.double().cpu()
     if returns.entropy:
-        mdp = mdp.replace(rewards=mdp.mean_rewards + returns.entropy * entropies(pi).numpy()[:, None])
+        mdp = mdp.paying(mdp.table.reward + entropy_bonus(mdp, returns.entropy, pi).numpy()[mdp.state])
     try:
         truth = differential_values(mdp, pi) if returns.long_run else state_values(mdp, pi, returns.gamma)
         shares = occupancy(mdp, pi, metric).numpy()

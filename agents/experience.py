@@ -7,12 +7,12 @@ import numpy as np
 
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.memory import memory_limit
-from pgtorch.agents.global_chance import GlobalChance
 from pgtorch.agents.stepped import choose, copies_of, state_of
 from pgtorch.envs.readers.toy_text import Env, discrete, step
 from pgtorch.errors import InputError
 from pgtorch.estimators.trace import Trace
 from pgtorch.mdp import TabularMDP
+from pgtorch.sampling.global_chance import GlobalChance
 from pgtorch.sampling.streams import BITS, STATE, TIME, Rules, Steps, play_streams
 from pgtorch.sampling.tables import tables_of
 

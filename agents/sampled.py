@@ -61,12 +61,12 @@ class Reinforce:
         self.tally = tally = self._sample(mdp, pi, trace, means[..., -1], generator)
         self._pi = pi.detach()
         if self.horizon is None:
-            trace.warn_of_cuts(tally.cut)
+            trace.check_cuts(tally.cut)
         rate = tally.value / trace.returns.scale if trace.returns.long_run else np.zeros_like(tally.value)
         sums = np.column_stack([tally.returns.sum(-1), rate])
         weights = np.column_stack([tally.visits.sum(-1), np.ones_like(rate)])
         self.running = MEMORY * running + np.stack([sums, weights], -1).reshape(shape)
-        return trace.surrogate(pi, tally, means[..., :-1].reshape(pi.shape[:-1]) if self.baseline else None)
+        return trace.surrogate(mdp, pi, tally, means[..., :-1].reshape(pi.shape[:-1]) if self.baseline else None)
 
     def running_for(self, shape: tuple[int, ...]) -> Array:
         self.running = np.zeros(shape) if self.running is None else self.running

@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.agents.global_chance import seeded_globals
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.checks import plain_policies
 from pgtorch.envs.readers.matrices import lift_horizon
@@ -17,6 +16,7 @@ from pgtorch.envs.readers.models import numbering_of
 from pgtorch.envs.readers.toy_text import Env, check_interface, discrete, step
 from pgtorch.errors import InputError
 from pgtorch.estimators.trace import Trace
+from pgtorch.sampling.global_chance import seeded_globals
 from pgtorch.sampling.sums import Tally
 from pgtorch.sampling.trajectories import Generators, draw_seeds
 from pgtorch.sampling.walks import Credit, credit_steps
@@ -76,7 +76,11 @@ class EnvReinforce(Reinforce):
     def _sample(self, mdp: Any, pi: Tensor, trace: Trace, center: Array, generator: Generators) -> Tally:
         returns, policies, fades = trace.returns, trace.rows(plain_policies(self, pi)), trace.fades()
         check_own_start(trace)
-        sums, totals, bonuses = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3)), trace.bonuses(policies)
+        sums, totals, bonuses = (
+            np.zeros((*policies.shape, 2)),
+            np.zeros((len(policies), 3)),
+            trace.bonuses(mdp, policies),
+        )
         final = trace.final_values(self.n_states)
         for member, seed in enumerate(draw_seeds(generator, len(policies))[:, 0].tolist()):
             with seeded_globals(seed):
@@ -117,7 +121,7 @@ class EnvReinforce(Reinforce):
                     trails[i] = []
                     left[i] -= 1
                     state = state if terminated else state_of(envs[i], envs[i].reset()[0])
-                states[i] = state + self.n_states * len(trails[i]) * trace.returns.timed
+                states[i] = state + self.n_states * len(trails[i]) * bool(trace.returns.timed)
 
 
 def choose(cumulative: Array, u: Any) -> Array:

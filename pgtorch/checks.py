@@ -10,6 +10,7 @@ from pgtorch._runtime.autograd import float64, gathered, under_func
 from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import TOLERANCE, as_numbers
 from pgtorch.errors import InputError
+from pgtorch.mdp import TabularMDP
 
 
 class Sized(Protocol):
@@ -42,7 +43,10 @@ def as_policy(mdp: Sized, pi: Any) -> Tensor:
 
 
 def checked(mdp: Sized, pi: Tensor) -> Tensor:
-    """`pi` [..., S, A] as float64 [B, S, A], once its rows are known to be distributions."""
+    """`pi` [..., S, A] as float64 [B, S, A], once its rows are known to be distributions.
+
+    The row of a terminal state may be zeros, and is then made uniform.
+    """
     batch = float64(pi).reshape(-1, mdp.n_states, mdp.n_actions)
     rows = gathered(batch)
     if not (rows >= 0).all():
@@ -52,9 +56,13 @@ def checked(mdp: Sized, pi: Tensor) -> Tensor:
             "It takes probabilities, not logits."
         )
     sums = np.einsum("...a->...", rows)
+    if not sums.all() and isinstance(mdp, TabularMDP) and (idle := (sums == 0) & mdp.terminal_states()).any():
+        is_idle = (batch.sum(-1, True) == 0) & torch.tensor(mdp.terminal_states()[:, None], device=batch.device)
+        batch = torch.where(is_idle, batch.new_tensor(mdp.mask / mdp.mask.sum(-1, keepdims=True)), batch)
+        sums[idle] = 1
     if not (fine := np.abs(sums - 1) <= max(TOLERANCE, 2 * torch.finfo(pi.dtype).eps)).all():
         raise InputError(f"pi sums to {sums[~fine][0]:g} in state {np.argwhere(~fine)[0][-1]}, not 1.")
-    if getattr(mdp, "masked", False) and (found := np.argwhere((rows > 0) & ~mdp.mask)).size:  # type: ignore[attr-defined]
+    if isinstance(mdp, TabularMDP) and mdp.masked and (found := np.argwhere((rows > 0) & ~mdp.mask)).size:
         raise InputError(
             f"pi gives state {found[0, -2]}, action {found[0, -1]} the probability {rows[tuple(found[0])]:g}, but "
             "it is not allowed there. Make the policy with allowed=mdp.allowed."

@@ -1,4 +1,6 @@
-"""A policy's logarithms and entropy, accurate where it is nearly certain."""
+"""The entropy bonus τ H(π(·|s)) and its derivative, accurate where the policy is nearly certain."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,3 +22,22 @@ def log_policy(pi: Tensor) -> Tensor:
 def entropies(pi: Tensor) -> Tensor:
     """H(π(·|s)) = −Σ_a π log π for each state."""
     return -(pi * log_policy(pi)).sum(-1)
+
+
+def entropy_weights(mdp: Any, weight: float, pi: Tensor) -> Tensor | float:
+    """τ for each row of `pi`. A terminal state has no choice to make, so it earns no bonus."""
+    if not hasattr(mdp, "terminal_states") or not mdp.terminal_states().any():
+        return weight
+    return pi.new_tensor(weight * ~mdp.terminal_states()).repeat(pi.shape[-2] // mdp.n_states)
+
+
+def entropy_bonus(mdp: Any, weight: float, pi: Tensor) -> Tensor:
+    """What a step from each state earns besides its reward, [..., S]."""
+    return entropy_weights(mdp, weight, pi) * entropies(pi)
+
+
+def entropy_slope(mdp: Any, weight: float, pi: Tensor) -> Tensor:
+    """The bonus's derivative by π, −τ (log π + H), whose mean under π is 0. At π = 0 the infinite term is left out."""
+    logs = log_policy(pi)
+    slope = (pi * logs).sum(-1, True) - logs + (pi <= NEGLIGIBLE)
+    return (entropy_weights(mdp, weight, pi) * slope.movedim(-1, 0)).movedim(0, -1)

@@ -1,6 +1,5 @@
 """Transitions and rewards in the forms that toolboxes and course code use, as lists of entries."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,8 @@ from pgtorch.errors import InputError
 
 #: The axes of a dense array that hold the state, the action and the next state.
 _AXES = {"state-first": (0, 1, 2), "action-first": (1, 0, 2), "action-last": (0, 2, 1)}
+#: The attribute by which the result of `to_arrays` says its own order.
+KNOWN_ORDER = "pgtorch_order"
 
 
 class Entries(NamedTuple):
@@ -38,13 +39,11 @@ def _stacked(matrices: Any) -> Any:
     return scipy.sparse.vstack([scipy.sparse.csr_array(matrix) for matrix in matrices])
 
 
-def _assume(doubt: str) -> str:
-    warnings.warn(
-        f'{doubt}, so their order cannot be told. They were read state first: pass order="state-first" to say so, or '
-        'order="action-first" if they come from an MDP toolbox.',
-        stacklevel=5,
+def _unknown_order(doubt: str) -> InputError:
+    return InputError(
+        f'{doubt}, so their order cannot be told. Pass order="state-first" if the state comes first, or '
+        'order="action-first" if the action does, as in MDP toolboxes.'
     )
-    return "state-first"
 
 
 def _dense_order(values: Any) -> str:
@@ -59,7 +58,7 @@ def _dense_order(values: Any) -> str:
     if len(shape) == 3 and len(set(shape)) == 1:
         cubes = Numbers.whole(values).arrays().reshape(-1, *shape)
         if not np.array_equal(cubes, cubes.swapaxes(1, 2)):
-            return _assume(f"the transitions have as many actions as states, {shape[0]}")
+            raise _unknown_order(f"the transitions have as many actions as states, {shape[0]}")
     return "state-first"
 
 
@@ -70,6 +69,7 @@ def _state_first(name: str, values: Any, order: str) -> Any:
 
 
 def entries_of(transitions: Any, order: str | None) -> Entries:
+    order = getattr(transitions, KNOWN_ORDER, None) if order is None else order
     if order is not None and order not in _AXES:
         raise InputError(f"order must be {', '.join(_AXES)}, not {order!r}.")
     if (stack := _stacked(transitions)) is not None:
@@ -95,15 +95,37 @@ def _sparse_entries(matrix: Any, order: str | None) -> Entries:
             f"sparse transitions must have shape [S·A, S], state or action first, not {list(matrix.shape)}."
         )
     n, n_actions, rows = matrix.shape[1], matrix.shape[0] // matrix.shape[1], matrix.row.astype(np.int64)
-    if order is None:
-        order = "state-first" if 1 in (n, n_actions) else _assume("the sparse transitions have a row for each pair")
+    if order is None and 1 not in (n, n_actions):
+        raise _unknown_order("the sparse transitions have a row for each pair")
+    order = order or "state-first"
     pair = rows if order == "state-first" else rows % n * n_actions + rows // n
     probability = Numbers(as_numbers("transitions", matrix.data))
     return Entries(n, n_actions, pair, matrix.col.astype(np.int64), probability, order)
 
 
-def rewards_of(rewards: Any, entries: Entries) -> tuple[Numbers, Array]:
-    """The reward of each entry, and the most that each pair is said to pay, or if that is 0 the least, [S, A]."""
+class Stated(NamedTuple):
+    """The least and the most that each pair is said to pay, [S, A]."""
+
+    least: Array
+    most: Array
+
+
+def check_paid(stated: Stated, terminal: Array, allowed: Array | bool = True) -> None:
+    """Refuse rewards that belong to states, if a terminal state's own would be lost."""
+    counted = allowed & np.isfinite(stated.most)
+    least, most = np.where(counted, stated.least, np.inf).min(-1), np.where(counted, stated.most, -np.inf).max(-1)
+    lost = terminal & (least == most) & (most != 0)
+    if lost.any() and (least >= most).all() and least.min() < most.max():
+        raise InputError(
+            f"these rewards or costs r depend on the state alone, but state {lost.argmax()} is terminal, so its "
+            f"{most[lost.argmax()]:g} would never be paid. To pay it one step after the episode arrives there, give "
+            "them as [S, A, S], with r[s] + gamma * r[t] for a move from s to a terminal state t, and r[s] for "
+            "other moves. To leave it out, set it to 0."
+        )
+
+
+def rewards_of(rewards: Any, entries: Entries) -> tuple[Numbers, Stated]:
+    """The reward of each entry, and what was said of each pair."""
     n, n_actions, pair, next_state, _, order = entries
     if (stack := _stacked(rewards)) is not None:
         rewards, order = stack, "action-first"
@@ -112,7 +134,7 @@ def rewards_of(rewards: Any, entries: Entries) -> tuple[Numbers, Array]:
         rows = rows if order == "state-first" else rows % n_actions * n + rows // n_actions
         table = scipy.sparse.csr_array(rewards)[rows]
         paid = as_numbers("rewards", table[pair, next_state])
-        return Numbers(paid), np.asarray(abs(table).sum(1)).reshape(n, n_actions)
+        return Numbers(paid), Stated(*(ends.toarray().reshape(n, n_actions) for ends in (table.min(1), table.max(1))))
     given = as_numbers("rewards", rewards.toarray() if scipy.sparse.issparse(rewards) else rewards)
     table = _state_first("rewards", given, order) if given.ndim == 3 else given
     picks = {(n,): pair // n_actions, (n, n_actions): pair}.get(tuple(table.shape))
@@ -123,5 +145,5 @@ def rewards_of(rewards: Any, entries: Entries) -> tuple[Numbers, Array]:
         )
     numbers = Numbers.whole(table)
     said = numbers.arrays()[0].reshape(n, n_actions if table.ndim > 1 else 1, -1)
-    most = np.where((said.max(-1) != 0) | np.isinf(said.min(-1)), said.max(-1), said.min(-1))
-    return numbers.select(pair * n + next_state if picks is None else picks), np.broadcast_to(most, (n, n_actions))
+    stated = Stated(*(np.broadcast_to(ends, (n, n_actions)) for ends in (said.min(-1), said.max(-1))))
+    return numbers.select(pair * n + next_state if picks is None else picks), stated

@@ -8,7 +8,6 @@ no outcomes.
 import copy
 import hashlib
 import html
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
@@ -20,13 +19,13 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import TOLERANCE, Numbers, action_sets, as_flags, as_indices, as_numbers, check_distribution, shaped
 from pgtorch.errors import InputError, first_few
-from pgtorch.forms import entries_of, rewards_of
+from pgtorch.forms import KNOWN_ORDER, Entries, check_paid, entries_of, rewards_of
 
 Result = TypeVar("Result")
 
 _MAX_DENSE_ENTRIES = 2**28
 _ROUNDING = 1e-12  # a probability that is negative by less than this is 0
-_DESCRIPTION = ("state_names", "action_names", "grid", "features", "captions", "restarts", "_observations")
+_DESCRIPTION = ("state_names", "action_names", "grid", "features", "captions", "restarts", "_observations", "_terminal")
 
 
 class Table(NamedTuple):
@@ -47,6 +46,19 @@ class Arrays(NamedTuple):
     rewards: Tensor
     initial: Tensor
     terminal: Tensor
+
+
+class Outcomes(NamedTuple):
+    """The arguments of `TabularMDP.from_outcomes`."""
+
+    state: Tensor
+    action: Tensor
+    probability: Tensor
+    next_state: Tensor
+    reward: Tensor
+    terminated: Tensor
+    initial: Tensor
+    allowed: Tensor
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,7 @@ class TabularMDP:
         self.captions = ("state", "action")
         #: Whether a terminating outcome moves straight to the start distribution: see `continuing`.
         self.restarts = False
+        self._terminal: Array | None = None
         possible = probability.arrays()[0] != 0
         if not probability.live:
             possible &= (probability.arrays()[0] > 0) | ~(probability.arrays()[0] > -_ROUNDING)
@@ -142,7 +155,8 @@ class TabularMDP:
 
         A next state may be listed twice, with the same reward or another. The length of `initial` is the
         number of states, and every state needs outcomes for each action that is `allowed`: booleans [S, A], or
-        "listed" for those that have outcomes. A reward of −∞ also rules an action out.
+        "listed" for those that have outcomes. A reward of −∞ also rules an action out. A state that is entered only
+        as an episode terminates needs no outcomes.
         """
         initial = as_numbers("initial", initial)
         if initial.ndim != 1 or len(initial) == 0:
@@ -162,8 +176,17 @@ class TabularMDP:
         n_actions = int(columns["action"].max()) + 1
         if np.ndim(allowed) == 2:
             n_actions = max(n_actions, np.shape(allowed)[1])
-        pair = columns.pop("state") * n_actions + columns.pop("action")
-        return cls(pair, **columns, initial=initial, n_actions=n_actions, allowed=allowed)
+        state, next_state, terminated = columns["state"], columns["next_state"], columns["terminated"]
+        ends = np.zeros(len(initial), bool)
+        ends[next_state[terminated]] = True
+        ends[state] = ends[next_state[~terminated]] = ends[Numbers.whole(initial).arrays()[0] != 0] = False
+        outcomes = state * n_actions + columns["action"], columns["probability"], next_state, columns["reward"]
+        if ends.any():
+            _check_size(len(initial), n_actions, len(state))
+            if allowed is not None and not isinstance(allowed, str):
+                allowed = action_sets(allowed, (len(initial), n_actions))
+                allowed[ends & ~allowed.any(-1)] = True
+        return cls(*_resting_at(ends, n_actions, *outcomes, terminated), initial, n_actions, allowed)
 
     @classmethod
     def from_arrays(
@@ -192,22 +215,15 @@ class TabularMDP:
         if initial.shape != (n_states,):
             raise InputError(f"initial must have shape [{n_states}], not {list(initial.shape)}.")
         reward, stated = rewards_of(rewards, entries)
-        if (unpaid := ends & (np.isfinite(stated) & (stated != 0)).any(-1)).any():
-            warnings.warn(
-                f"state {unpaid.argmax()} is terminal, so its own reward is never paid. To pay it, put it on the "
-                "transitions into that state, as rewards [S, A, S].",
-                stacklevel=2,
-            )
+        check_paid(stated, ends)
         listed = pair[probability.arrays()[0] != 0] if isinstance(allowed, str) else None
-        allowed = action_sets(allowed, (n_states, n_actions), listed) & ~np.isneginf(stated)
+        allowed = action_sets(allowed, (n_states, n_actions), listed) & ~np.isneginf(stated.most)
         allowed[ends & ~allowed.any(-1)] = True
+        outcomes = _resting_at(ends, n_actions, pair, probability, next_state, reward, ends[next_state])
+        mdp = cls(*outcomes, initial, n_actions, allowed)
         if ends.any():
-            # Index -1 stands for the one outcome of a terminal state's pair: it stays, pays 0 and terminates.
-            kept, resting = np.flatnonzero(~ends[pair // n_actions]), np.flatnonzero(np.repeat(ends, n_actions))
-            pair, next_state = np.r_[pair[kept], resting], np.r_[next_state[kept], resting // n_actions]
-            picks = np.r_[kept, np.full(len(resting), -1)]
-            probability, reward = probability.select(picks, 1.0), reward.select(picks, 0.0)
-        return cls(pair, probability, next_state, reward, ends[next_state], initial, n_actions, allowed)
+            mdp._terminal = ends
+        return mdp
 
     @property
     def initial(self) -> Tensor:
@@ -231,18 +247,53 @@ class TabularMDP:
         is_flat = all(map(np.isscalar, first)) if isinstance(first, tuple) else not isinstance(first, dict)
         self._observations = np.array(shown) if is_flat else list(shown)
 
-    def replace(self, *, rewards: Any = None, allowed: Any = None, initial: Any = None) -> Self:
-        """The same world with other `rewards` [S, A], fewer `allowed` actions or another start distribution.
+    @property
+    def outcomes(self) -> Outcomes:
+        """The arguments of `from_outcomes` for this MDP, sorted by state and action, with any derivatives.
 
-        New rewards make any signal, such as a cost, an objective that shares this MDP's analysis. A terminal state
-        stays worth 0.
+        In a continuing task, an outcome that would terminate is listed once for each state that it may restart in.
         """
+        probability, reward, initial = self.tensors()
+        picks, next_state, terminated = np.arange(len(self.pair)), self.next_state, self.terminated
+        if self.restarts:
+            firsts = self.restart_states()
+            picks = np.repeat(picks, np.where(terminated, len(firsts), 1))
+            restarting, next_state = terminated[picks], next_state[picks]
+            next_state[restarting] = np.resize(firsts, restarting.sum())
+            probability = probability[picks] * torch.where(torch.tensor(restarting), self.initial[next_state], 1)
+            terminated = np.zeros(len(picks), bool)
+        state, action = map(torch.tensor, np.divmod(self.pair[picks], self.n_actions))
+        links = torch.tensor(next_state), reward[picks], torch.tensor(terminated)
+        return Outcomes(state, action, probability.clone(), *links, initial.clone(), self.allowed)
+
+    def replace(
+        self, *, rewards: Any = None, outcome_rewards: Any = None, allowed: Any = None, initial: Any = None
+    ) -> Self:
+        """The same world with other rewards, fewer `allowed` actions or another start distribution.
+
+        `rewards` are [S, A] or [S, A, S], and `outcome_rewards` has one for each of `outcomes`. New rewards make any
+        signal, such as a cost, an objective that shares this MDP's analysis. A terminal state stays worth 0.
+        """
+        if rewards is not None and outcome_rewards is not None:
+            raise InputError("give either rewards or outcome_rewards, not both.")
+        if outcome_rewards is not None and self.restarts:
+            listed = self._described(type(self).from_outcomes(*self.outcomes))
+            listed.restarts = False
+            return listed.replace(outcome_rewards=outcome_rewards, allowed=allowed, initial=initial)
         (probability, reward, start), shape = self._numbers, (self.n_states, self.n_actions)
-        mask, other = self.mask if allowed is None else action_sets(allowed, shape, self.pair), copy.copy(self)
+        ends, other = self.terminal_states(), copy.copy(self)
+        mask = self.mask if allowed is None else action_sets(allowed, shape, self.pair)
         if rewards is not None:
-            reward = Numbers.whole(shaped("rewards", rewards, shape))
-            mask = mask & ~np.isneginf(reward.arrays()[0]).reshape(shape)
-            reward = reward.select(np.where(self.terminal_states()[self.state], -1, self.pair))
+            given = as_numbers("rewards", rewards)
+            if given.shape not in (shape, (*shape, self.n_states)):
+                raise InputError(f"rewards must have shape {list(shape)} or [S, A, S], not {list(given.shape)}.")
+            reward, stated = rewards_of(given, Entries(*shape, self.pair, self.next_state, probability, "state-first"))
+            check_paid(stated, ends, self.mask)
+        if outcome_rewards is not None:
+            reward = Numbers.whole(shaped("outcome_rewards", outcome_rewards, self.pair.shape))
+        if reward is not self._numbers[1]:
+            mask = mask & ~action_sets("listed", shape, self.pair[np.isneginf(reward.arrays()[0])])
+            reward = reward.select(np.where(ends[self.state], -1, np.arange(len(self.pair))))
         if initial is not None:
             start = Numbers.whole(shaped("initial", initial, shape[:1]))
             if self.terminated.any():  # restarts are links
@@ -251,9 +302,12 @@ class TabularMDP:
             other._set_numbers(probability, reward, start)
             return other
         outcomes = self.pair, probability, self.next_state, reward, self.terminated
-        fewer = type(self)(*outcomes, start.source, self.n_actions, mask)
-        vars(fewer).update({name: getattr(self, name) for name in _DESCRIPTION})
-        return fewer
+        return self._described(type(self)(*outcomes, start.source, self.n_actions, mask))
+
+    def _described(self, other: Self) -> Self:
+        self.terminal_states()
+        vars(other).update({name: getattr(self, name) for name in _DESCRIPTION})
+        return other
 
     def continuing(self) -> Self:
         """The task in which a terminating outcome pays its reward and moves straight to the start distribution."""
@@ -288,7 +342,9 @@ class TabularMDP:
         states, actions = np.nonzero(~self.mask)
         transitions[states, actions, states], rewards[states, actions] = 1.0, -np.inf
         arrays = transitions[:n, :, :n], rewards, np.append(table.initial, 0.0)[:n], ending[:n]
-        return Arrays(*map(torch.tensor, arrays))
+        result = Arrays(*map(torch.tensor, arrays))
+        vars(result.transitions)[KNOWN_ORDER] = "state-first"
+        return result
 
     def __repr__(self) -> str:
         sizes = f"{self.n_states} states, {self.n_actions} actions, {len(self.pair)} outcomes"
@@ -325,11 +381,24 @@ class TabularMDP:
         return self._tabulate() if self.live else self.derived(TabularMDP._tabulate)
 
     def terminal_states(self) -> Array:
-        """The states [S] that no episode is ever in, and that only end and pay nothing."""
-        table, active = self.table, np.zeros(self.n_states + 1, bool)
-        active[self.head[table.probability > 0]] = active[self.state[~self.terminated | (table.reward != 0)]] = True
-        entered = np.isin(np.arange(self.n_states), self.next_state[self.terminated])
-        return np.asarray(entered & ~active[:-1] & (table.initial == 0))
+        """The states [S] in which nothing is decided or earned. They stay so, whatever `replace` changes.
+
+        Unless they were marked, they are those that no episode is ever in, and that only end and pay nothing.
+        """
+        if self._terminal is None:
+            table, active = self.table, np.zeros(self.n_states + 1, bool)
+            active[self.head[table.probability > 0]] = active[self.state[~self.terminated | (table.reward != 0)]] = True
+            entered = np.zeros(self.n_states, bool)
+            entered[self.next_state[self.terminated]] = True
+            self._terminal = entered & ~active[:-1] & (table.initial == 0)
+        return self._terminal
+
+    def paying(self, by_outcome: Array | Tensor) -> Self:
+        """`replace(outcome_rewards=)` for rewards that pgtorch has worked out, with one for each stored outcome."""
+        self.terminal_states()
+        other = copy.copy(self)
+        other._set_numbers(self._numbers[0], Numbers.whole(by_outcome), self._numbers[2])
+        return other
 
     def restart_states(self) -> Array:
         """The states to which a restart can lead, now or once a trained start distribution has changed."""
@@ -396,13 +465,12 @@ class TabularMDP:
 
     def _action_sets(self, allowed: Any, pair: Array, possible: Array, reward: Array) -> Array:
         shape = self.n_states, self.n_actions
-        if shape[0] * shape[1] > max(len(pair), _MAX_DENSE_ENTRIES):
-            raise InputError(f"{shape[0]:,} states with {shape[1]:,} actions are too many. Number the actions from 0.")
+        _check_size(*shape, len(pair))
         listed = pair if possible.all() else pair[possible]
         mask = action_sets(allowed, shape, listed)
         mask.flat[pair[possible & (reward == -np.inf)]] = False
         if not (fine := mask.any(-1)).all():
-            raise InputError(f"state {fine.argmin()} has no allowed action. {_HOW_TO_END}")
+            raise InputError(f"state {fine.argmin()} has no allowed action, but an episode can be in it.")
         if (empty := mask & ~action_sets("listed", shape, listed)).any():
             raise InputError(
                 f"transitions from {self._name(empty.argmax())} sum to 0, not 1. If that action cannot be taken "
@@ -419,11 +487,36 @@ class TabularMDP:
             sums = self._sums(probability)
             if not (fine := (np.abs(sums - 1) <= TOLERANCE) | ~self.mask.ravel()).all():
                 where, value = self._name(fine.argmin()), sums[fine.argmin()]
-                raise InputError(f"transitions from {where} sum to {value:g}, not 1. {_HOW_TO_END}")
+                hint = _ROUNDED if abs(value - 1) < 0.02 else _SHORT if value < 1 else "Is an outcome listed twice?"
+                raise InputError(f"transitions from {where} sum to {value:g}, not 1. {hint}")
         if not (fine := np.isfinite(rewards)).all():
             where, value = self._name(self.pair[fine.all(0).argmin()]), rewards[~fine][0]
             raise InputError(f"a reward of {where} is {value}; rewards must be finite.")
         check_distribution("the start distribution", initials)
 
 
-_HOW_TO_END = "To end an episode, mark a state in `terminal`."
+_ROUNDED = "If they were rounded, give more digits, or divide them by their sum."
+_SHORT = "If the rest is the chance that the episode ends, list it as a move to a terminal state."
+
+
+def _check_size(n_states: int, n_actions: int, n_outcomes: int) -> None:
+    if n_states * n_actions > max(n_outcomes, _MAX_DENSE_ENTRIES):
+        raise InputError(f"{n_states:,} states with {n_actions:,} actions are too many. Number the actions from 0.")
+
+
+def _resting_at(
+    ends: Array,
+    n_actions: int,
+    pair: Array,
+    probability: Numbers,
+    next_state: Array,
+    reward: Numbers,
+    terminated: Array,
+) -> tuple[Array, Numbers, Array, Numbers, Array]:
+    """The same outcomes, but each action in a state that `ends` has just one: it stays, pays 0 and terminates."""
+    if not ends.any():
+        return pair, probability, next_state, reward, terminated
+    kept, resting = np.flatnonzero(~ends[pair // n_actions]), np.flatnonzero(np.repeat(ends, n_actions))
+    picks = np.r_[kept, np.full(len(resting), -1)]
+    pair, next_state = np.r_[pair[kept], resting], np.r_[next_state[kept], resting // n_actions]
+    return pair, probability.select(picks, 1.0), next_state, reward.select(picks, 0.0), np.r_[terminated, True][picks]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from pgtorch.checks import as_policy
 from pgtorch.errors import InputError, check_number
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.discounted import Discounted
+from pgtorch.objectives.iteration import following_the_model
 from pgtorch.objectives.long_run import LongRun
 from pgtorch.objectives.protocol import Optimum, Returns
 from pgtorch.objectives.total import Total
@@ -33,7 +35,10 @@ class _Metric:
         return self._criterion.occupancy(mdp, as_policy(mdp, pi))
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
-        return self._criterion.optimum(mdp)
+        with torch.no_grad():
+            policy = self._criterion.best_policy(mdp.snapshot())
+        policy = following_the_model(mdp, self._criterion, policy)
+        return Optimum.of(self._criterion(mdp, policy), policy)
 
     def returns(self) -> Returns:
         return self._criterion.returns()

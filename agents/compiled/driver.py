@@ -65,7 +65,7 @@ class Compiled:
             return None
         allowed: Any = first.policy.allowed
         returns = returns_of(first.metric)
-        if shape[-2:] != mdp.mask.shape or not shape.numel():
+        if shape[-2:] != mdp.mask.shape or not shape.numel() or (returns.entropy and mdp.terminal_states().any()):
             return None
         if not isinstance(returns.weights, str | int | list | tuple):  # an array or a tensor may change as it runs
             return None

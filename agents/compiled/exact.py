@@ -56,7 +56,7 @@ def exact_source(mdp: TabularMDP, returns: Returns) -> tuple[Any, int, float] | 
         return None
     if gamma == 1 and not returns.long_run and (mdp.restarts or not mdp.derived(always_ends)):
         return None
-    problem = problem_of(task, gamma, returns.entropy, returns.long_run)
+    problem = problem_of(task, gamma, returns.long_run)
     if len(problem.roots) > 1:  # a class that is never reached has a gain, and so advantages, of its own
         return None
     return ByFronts(problem, returns.scale), space_size(mdp, gamma), 2 * mdp.derived(analyse).work
@@ -117,11 +117,11 @@ def by_fronts(
     problem = source.problem
     space, long_run = divide(problem, len(step.pi), whole), len(problem.roots) > 0
     clear(space)
-    if not factorise(problem, step.pi, space, first_root(problem), 0.0):
+    if not factorise(problem, step.pi, bonus, space, first_root(problem), 0.0):
         return np.nan
     metric = find_visits(problem, space, weights)
     if long_run and not np.isnan(metric):
-        anchor(problem, step.pi, space)
+        anchor(problem, step.pi, bonus, space)
     find_action_values(problem, space, step.advantages, 1.0)
     for s in range(len(step.pi)):
         step.occupancy[s] = source.scale * space.visits[s]

@@ -117,7 +117,7 @@ class _Sampling(Source):
         steps, cuts, all_steps = self.kernel.counts[members, :3].sum(0).tolist()
         learner.env_steps += all_steps - steps
         if estimator.horizon is None:
-            self.trace.warn_of_cuts(self.kernel.counts[members, 1] / estimator.episodes)
+            self.trace.check_cuts(self.kernel.counts[members, 1] / estimator.episodes)
         return {"env_steps": steps, "logged": {"cut_share": cuts / (self.each * estimator.episodes)}}
 
 

@@ -8,7 +8,7 @@ from pgtorch._runtime.intrinsics import at, call_address
 from pgtorch.agents.compiled.exact import ByFronts, ByTape, by_fronts, by_tape
 from pgtorch.agents.compiled.rules import ADAM, NATURAL, SGD, Step, adam, natural, sgd
 from pgtorch.agents.compiled.sampled import BySampling, by_sampling
-from pgtorch.objectives.fused import log_share
+from pgtorch.entropy import NEGLIGIBLE
 from pgtorch.softmax import softmax_rows
 
 #: A member's `status`. One that its source has DECLINED goes on once Python has SUPPLIED that update's step.
@@ -30,6 +30,17 @@ class Members(NamedTuple):
     allowed: Array
     entropy: float
     effective_horizon: float
+
+
+@inner_kernel
+def log_share(row: Any, n_actions: int, a: int, scale: float) -> float:
+    """log π(a|s), as `log_policy` takes it."""
+    if row[a] * scale <= 0.75:
+        return math.log(row[a] * scale) if row[a] * scale > NEGLIGIBLE else 0.0
+    others = 0.0
+    for other in range(n_actions):
+        others += row[other] if other != a else 0.0
+    return math.log1p(-others * scale)
 
 
 @inner_kernel

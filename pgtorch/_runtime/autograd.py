@@ -133,3 +133,28 @@ def scaled_by(cotangent: Tensor, gradient: Array) -> Tensor:
     if batched(cotangent) or not cotangent.is_cpu:
         return cotangent[blocks] * torch.from_numpy(gradient).to(cotangent)
     return torch.from_numpy(gradient * cotangent.numpy()[blocks])
+
+
+class _Underivable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, source: Tensor, reason: str) -> Tensor:
+        ctx.reason = reason
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise InputError(ctx.reason)
+
+
+def underivable(value: Tensor, source: Tensor, reason: str) -> Tensor:
+    """`value`, which depends on `source` in a way that is not known. Differentiating it raises the `reason`."""
+    result: Tensor = _Underivable.apply(value, source, reason)
+    return result
+
+
+def first_order_only(value: Tensor, reason: str) -> Tensor:
+    """`value`, whose first derivative is right. Differentiating that again raises the `reason`."""
+    result = value.clone()
+    if result.requires_grad:
+        result.register_hook(lambda outer: underivable(outer, value, reason) if torch.is_grad_enabled() else outer)
+    return result

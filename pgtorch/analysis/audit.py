@@ -20,6 +20,7 @@ from pgtorch.mdp import TabularMDP
 from pgtorch.metrics import AverageReward, AverageValue
 from pgtorch.objectives.protocol import Objective, returns_of
 from pgtorch.scale import unit_of
+from pgtorch.solver.graph import reach
 from pgtorch.values import policy_rewards, policy_transitions, state_values
 from pgtorch.weights import fixed_weights
 
@@ -81,9 +82,12 @@ def examine(
     generator: torch.Generator,
 ) -> Finding | None:
     """None if the true gradient is 0 to within rounding, so that no relative error exists."""
+    mdp, is_met = _as_met(mdp, pi, metric)
     unit = unit_of([*mdp.table.reward, metric.entropy])  # every finding is relative, and squares must stay in range
     mdp, metric = mdp.snapshot(unit), replace(metric, entropy=metric.entropy / unit)
     options = {name: value / unit if name in ("baseline", "center") else value for name, value in options.items()}
+    if "baseline" in options:
+        options["baseline"] = np.where(is_met, options["baseline"], 0)
     horizon, each = options.get("horizon", default_horizon(metric)), math.ceil(episodes / BATCHES)
     moments = reinforce_moments(mdp, pi, metric, **options)
     mean = moments.mean.numpy().ravel()
@@ -112,16 +116,31 @@ def examine(
     return Finding(name, horizon, *exact, *_sampled(means, truth, each))
 
 
+def _as_met(mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[TabularMDP, Array]:
+    """The MDP without the rewards that `pi` never meets, which must set no scale, and the states that it does meet."""
+    sampled, table = returns_of(metric), mdp.table
+    starts = np.asarray(fixed_weights(mdp, sampled.weights))[0] > 0
+    starts |= sampled.task(mdp).restarts & (table.initial > 0)
+    is_taken = pi.numpy().ravel()[mdp.pair] > 0
+    is_met = reach(mdp.n_states + 1, mdp.state[is_taken], mdp.head[is_taken], np.flatnonzero(starts))[:-1] >= 0
+    reward = np.where(is_taken & is_met[mdp.state], table.reward, 0)
+    if np.array_equal(reward, table.reward):
+        return mdp, is_met
+    outcomes = mdp.state, mdp.pair % mdp.n_actions, table.probability, mdp.next_state, reward, mdp.terminated
+    met = TabularMDP.from_outcomes(*outcomes, table.initial, mdp.mask)
+    return met.continuing() if mdp.restarts else met, is_met
+
+
 def _tries_and_terms(mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[Array, float]:
     """Roughly, how often an episode tries each pair, and the norm of the gradient if no returns cancelled in it."""
     sampled, horizon = returns_of(metric), default_horizon(metric)
     moves = min(sampled.gamma, 1 - 1 / horizon) * policy_transitions(sampled.task(mdp), pi)
-    reach = torch.linalg.inv(torch.eye(len(pi)) - moves).abs()
+    visits = torch.linalg.inv(torch.eye(len(pi)) - moves).abs()
     start = torch.as_tensor(fixed_weights(mdp, sampled.weights))[0]
-    tries, returns = (start @ reach)[:, None] * pi, reach @ policy_rewards(mdp, pi).abs()
+    tries, returns = (start @ visits)[:, None] * pi, visits @ policy_rewards(mdp, pi).abs()
     terms = float((tries * (1 - pi) * returns[:, None]).norm()) / (horizon if sampled.long_run else 1)
     # With next to no discount, the solver's error is bounded only beside the rewards, however small the terms are.
-    floor = float(np.abs(mdp.table.reward).max()) if sampled.gamma > 0.999 else 0.0
+    floor = float((pi.numpy() * mdp.expected(np.abs(mdp.table.reward))).max()) if sampled.gamma > 0.999 else 0.0
     return tries.numpy().ravel(), max(terms, floor)
 
 

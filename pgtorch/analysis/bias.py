@@ -16,11 +16,12 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.significance import p_value_above_zero
 from pgtorch.arrays import as_array, shaped
-from pgtorch.checks import one_policy
+from pgtorch.checks import as_policy, in_form_of, one_policy
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.estimators.protocol import Estimator, estimate, exact
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective, check_objective, is_timed
+from pgtorch.sampling.global_chance import seeded_globals
 from pgtorch.scale import norm, unit_of
 
 _SHARED = (TabularMDP, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -63,7 +64,7 @@ def logit_gradient(function: Callable[[Tensor], Tensor], pi: Tensor) -> Array:
     with torch.enable_grad():
         leaf = pi.detach().requires_grad_()
         (by_pi,) = torch.autograd.grad(function(leaf).sum(), leaf)
-    return through_softmax(pi, by_pi).numpy(force=True)
+    return through_softmax(pi, by_pi).cpu().double().numpy(force=True)
 
 
 def _as_it_stands(estimator: Estimator) -> Estimator:
@@ -80,10 +81,11 @@ def _as_it_stands(estimator: Estimator) -> Estimator:
 
 def _rounding(objective: Callable[[Tensor], Tensor], pi: Tensor, truth: Array) -> float:
     """The error that rounding may leave in a gradient: from the objective's size, and from the last bits of `pi`."""
-    jitter = torch.randn(4, *pi.shape, dtype=pi.dtype, generator=torch.Generator().manual_seed(0))
-    moved = max(norm(logit_gradient(objective, pi * (1 + 1e-14 * shift)) - truth) for shift in jitter)
-    undecided = norm((pi * (1 - pi)).numpy())
-    return float(10 * moved + 1e-13 * abs(objective(pi).item()) * undecided)
+    eps = torch.finfo(pi.dtype).eps
+    jitter = in_form_of(pi, torch.randn(4, *pi.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)))
+    moved = max(norm(logit_gradient(objective, pi * (1 + max(1e-14, eps) * shift)) - truth) for shift in jitter)
+    undecided = norm((pi * (1 - pi)).numpy(force=True))
+    return float(10 * moved + max(1e-13, eps) * abs(objective(pi).item()) * undecided)
 
 
 def check_estimator(
@@ -106,7 +108,9 @@ def check_estimator(
     An estimator that learns is judged as it stands, and is left unchanged. To test an estimator that is
     meant to be biased, give the mean that it should have as `expected`, shaped like `pi`.
     """
-    pi, half = one_policy(mdp, pi, is_timed(metric)), check_count("samples", samples, 20) // 2
+    given, half = as_policy(mdp, pi), check_count("samples", samples, 20) // 2
+    pi = one_policy(mdp, given, is_timed(metric))
+    pi = (pi.float() if given.is_mps else pi).to(given.device)
     confidence = check_number("confidence", confidence, 0.5, 1)
     generator = generator or torch.Generator().manual_seed(0)
     estimator = _as_it_stands(estimator)
@@ -122,7 +126,9 @@ def check_estimator(
         return np.ravel(sampled - truth)
 
     def seeded_error() -> Array:
-        return error(torch.Generator().manual_seed(0))
+        with seeded_globals(0), torch.random.fork_rng([]):  # so that an estimator that draws from those can be repeated
+            torch.default_generator.manual_seed(0)
+            return error(torch.Generator().manual_seed(0))
 
     first, untouched = seeded_error(), generator.get_state()
     total, largest, sizes, along = np.zeros(truth.size), np.zeros(truth.size), np.zeros(2 * half), np.zeros(half)

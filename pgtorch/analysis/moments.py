@@ -17,7 +17,7 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.scores import ModuleScores, TableScores
 from pgtorch.analysis.variance import Process, Recursion
 from pgtorch.checks import as_policy, in_form_of, one_policy
-from pgtorch.entropy import log_policy
+from pgtorch.entropy import entropy_bonus, entropy_slope
 from pgtorch.errors import InputError
 from pgtorch.estimators.actor_critic import GAE_DECAY, Critic, behaviour_of, gae_trace, values_at_the_cut
 from pgtorch.estimators.reinforce import TRACE_DECAY
@@ -109,11 +109,12 @@ class _Case:
         returns, is_module = trace.returns, isinstance(policy, nn.Module)
         self.given = as_policy(mdp, policy() if is_module else policy)
         check_size(mdp.n_states * trace.tables)
-        mdp, table = mdp.snapshot(), one_policy(mdp, self.given, returns.timed)
+        mdp, table = mdp.snapshot(), one_policy(mdp, self.given, bool(returns.timed))
         self.trace, self.n_states, self.pi = trace, mdp.n_states, trace.rows(table)[0]
         self.horizon = math.inf if horizon == math.inf and not returns.time_limit else trace.horizon
         self.task, (self.start,) = trace.task(mdp, returns.batch(table))
         (self.acting,), (self.ratios,) = behaviour_of(mdp, table, behavior, trace)
+        self.mdp = mdp
         self.center = float(broadcast("center", center, ())) if returns.long_run else 0.0
         rows, by_parameters = self.pi.numpy(), is_module and not is_table(policy)
         self.scores = ModuleScores(rows, policy) if by_parameters else TableScores(rows, table.shape)
@@ -136,7 +137,7 @@ class _Case:
             mean = self.scores.gradient(worth + visits[:, None] * process.direct)
         else:
             flat, _ = Recursion(process, self.scores).moments(self.horizon)
-            mean = torch.from_numpy(weight * flat).reshape(self.shape)
+            mean = torch.from_numpy(weight * self.scores.by_parameters(flat)).reshape(self.shape)
         return Moments(in_form_of(self.given, mean), variance)
 
     def _process(self, critic: Critic, baseline: Array) -> Process:
@@ -149,13 +150,15 @@ class _Case:
             head[ends] = np.resize(firsts, ends.sum())
             probability[ends] *= table.initial[head[ends]]
         state, pair, (values,) = task.state[outcome], task.pair[outcome], critic.values
+        bonus = entropy_bonus(self.mdp, trace.returns.entropy, self.pi).numpy()
         if critic.action_values is None:
-            own = table.reward[outcome] + trace.bonuses(self.pi[None])[0, state] - self.center - values[state]
+            own = table.reward[outcome] + bonus[state] - self.center - values[state]
             after = values, values_at_the_cut(trace, values, self.n_states)
             signal, last = (own + trace.returns.gamma * np.append(worth, 0.0)[head] for worth in after)
         else:
             signal = last = critic.action_values.ravel()[pair]
-        chance, direct = self.acting.ravel()[pair] * probability, -trace.returns.entropy * log_policy(self.pi).numpy()
+        chance = self.acting.ravel()[pair] * probability
+        direct = entropy_slope(self.mdp, trace.returns.entropy, self.pi).numpy()
         outcomes = state, pair, head, probability, chance, self.ratios.ravel()[pair], signal, last, baseline[state]
         return Process(*outcomes, self.start, direct, trace.decay, trace.fade)
 

@@ -26,6 +26,12 @@ class TableScores:
 
     def __init__(self, pi: Array, shape: tuple[int, ...]) -> None:
         self.pi, self.shape, self.size = pi, shape, pi.size
+        #: The multiplications of `dot` for each vector.
+        self.work = pi.size
+
+    def by_parameters(self, vector: Array) -> Array:
+        """A vector with one entry for each parameter."""
+        return vector
 
     def gradient(self, worth: Array) -> Tensor:
         """Σ_{s,a} worth(s, a) π(a|s) ψ(s, a), shaped like the parameters."""
@@ -50,11 +56,15 @@ class TableScores:
 
 
 class ModuleScores(TableScores):
+    """With more parameters than pairs, vectors are written in an orthonormal basis of the scores' span."""
+
     def __init__(self, pi: Array, policy: nn.Module) -> None:
         self.pi, self.policy = pi, copy.deepcopy(policy)  # the variance is found later, when it may have been trained
         if not trainable(policy):
             raise InputError("the policy has no parameters to take moments by. Pass `policy()`.")
-        self.size = sum(parameter.numel() for parameter in trainable(policy))
+        self.n_parameters = sum(parameter.numel() for parameter in trainable(policy))
+        self.size = min(self.n_parameters, pi.size)
+        self.work = self.size * pi.size
 
     def _pull_back(self, by_pi: Tensor, batched: bool = False) -> tuple[Tensor, ...]:
         with torch.enable_grad():
@@ -68,16 +78,28 @@ class ModuleScores(TableScores):
         return joined(self._pull_back(torch.from_numpy(worth - (self.pi * worth).sum(-1, keepdims=True))))
 
     @cached_property
-    def _scores(self) -> Array:
-        """[S·A, size]."""
+    def _factors(self) -> tuple[Array, Array | None]:
+        """The scores [S·A, size], and any basis [parameters, size] that they are written in."""
         pairs = self.pi.size
-        if pairs * max(pairs, self.size) > _MAX_ENTRIES:
+        if pairs * max(pairs, self.n_parameters) > _MAX_ENTRIES:
             raise InputError(
                 f"pairs × parameters, and pairs², may be at most {_MAX_ENTRIES:,} for a module's variance."
             )
         blocks = (self._pull_back(units, batched=True) for units in torch.eye(pairs).split(256))
         slopes = torch.cat([torch.cat([part.reshape(len(part), -1) for part in block], 1) for block in blocks])
-        return np.asarray(slopes.cpu().double().numpy() / np.where(self.pi > 0, self.pi, 1).reshape(-1, 1))
+        scores = slopes.cpu().double().numpy() / np.where(self.pi > 0, self.pi, 1).reshape(-1, 1)
+        if self.size == self.n_parameters:
+            return scores, None
+        basis, triangle = np.linalg.qr(scores.T)
+        return np.ascontiguousarray(triangle.T), basis
+
+    @property
+    def _scores(self) -> Array:
+        return self._factors[0]
+
+    def by_parameters(self, vector: Array) -> Array:
+        basis = self._factors[1]
+        return vector if basis is None else np.asarray(basis @ vector)
 
     def by_state(self, worth: Array) -> Array:
         return np.asarray(np.einsum("sa,sap->sp", self.pi * worth, self._scores.reshape(*self.pi.shape, -1)))

@@ -16,6 +16,7 @@ A horizon takes that many steps back from 0. With none, each line is a linear so
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ from pgtorch.errors import InputError
 from pgtorch.solver.graph import reach
 
 #: Roughly the nanoseconds that a variance may take.
-MAX_WORK = 6e10
+MAX_WORK = 2e10
 
 
 class Process(NamedTuple):
@@ -64,10 +65,13 @@ class Recursion:
         self.process, self.scores, self.size = process, scores, len(process.start) + 1
         self.decay = process.decay * process.ratio
         fade = np.full(len(self.decay), process.fade)
-        self.direct = self._padded(scores.by_state(process.direct))
         #: What multiplies the primed figure in each line.
         self.factors = self.decay, fade, self.decay**2, self.decay * fade, fade**2
         self.moves = [self._matrix(factor) for factor in self.factors]
+
+    @cached_property
+    def direct(self) -> Array:
+        return self._padded(self.scores.by_state(self.process.direct))
 
     def _padded(self, vectors: Array) -> Array:
         return np.concatenate([vectors, np.zeros_like(vectors[:1])])
@@ -111,13 +115,12 @@ class Recursion:
         return mean, max(float(start @ (figures.n + np.square(figures.u - mean).sum(-1))), 0.0)
 
     def _stepped(self, horizon: int) -> _Figures:
+        step_work = 3e5 + 100 * len(self.decay) + self.size * self.scores.size * (40 + self.size / 10)
+        limit = MAX_WORK // (step_work + self.size * self.scores.work / 10)
+        if horizon > limit and not self._fades_within(int(limit)):
+            raise self._too_long(limit)
         numbers, vectors = np.zeros(self.size), np.zeros((self.size, self.scores.size))
         later = _Figures(numbers, vectors, numbers, vectors, numbers)
-        step_work = 3e5 + 100 * len(self.decay) + self.size * self.scores.size * (40 + self.size / 10)
-        limit, process = MAX_WORK // step_work, self.process
-        may_settle = max(process.fade, process.decay) ** limit <= 1e-17 or (process.head == self.size - 1).any()
-        if horizon > limit and not may_settle:
-            raise self._too_long(limit)
         for step in range(horizon):
             if step >= limit:
                 raise self._too_long(limit)
@@ -129,6 +132,18 @@ class Recursion:
                 break  # more steps change nothing
             later = now
         return later
+
+    def _fades_within(self, steps: int) -> bool:
+        """Whether nothing that happens after this many steps still counts, which is far cheaper to find than ĝ."""
+        for moves in self.moves[:3]:
+            left = np.ones(self.size)
+            for _ in range(steps):
+                left, before = moves @ left, left
+                if left.max() <= 1e-17 or not np.isfinite(left).all() or np.array_equal(left, before):
+                    break
+            if not left.max() <= 1e-17:
+                return False
+        return True
 
     def _too_long(self, limit: float) -> InputError:
         return InputError(

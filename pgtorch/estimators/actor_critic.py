@@ -114,7 +114,7 @@ def actor_critic(
     (acting, ratios), critics = behaviour_of(mdp, pi, behavior, trace), Critic.of(critic, action_critic, pi, trace)
     centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
     (task, start), fades, gamma, credits = trace.task(mdp, batch), trace.fades(), returns.gamma, []
-    for member, (bonus, values) in enumerate(zip(trace.bonuses(policies), critics.values, strict=True)):
+    for member, (bonus, values) in enumerate(zip(trace.bonuses(mdp, policies), critics.values, strict=True)):
         paid, ratio, here = task.table.reward + bonus[task.state], ratios[member].ravel()[task.pair], values[task.state]
         terms = np.zeros((len(paid), 5))
         terms[:, 3], terms[:, 4] = ratio * paid, 1.0 if returns.long_run else gamma * ratio
@@ -127,4 +127,4 @@ def actor_critic(
         credits.append(TdCredit(task.pair, terms, fades, carried, trace.final_values(mdp.n_states)))
     walks = prepare_walks(task, acting, start, check_count("episodes", episodes) * trace.horizon, generator)
     tally = sum_up(walks, credits, episodes, policies.shape[1:], trace.weight)
-    return trace.surrogate(pi, tally, ratios=ratios)
+    return trace.surrogate(mdp, pi, tally, ratios=ratios)

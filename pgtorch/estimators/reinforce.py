@@ -45,5 +45,5 @@ def reinforce(
     pi, trace = as_policy(mdp, pi), Trace.of(metric, horizon, trace_decay, discount_steps)
     tally = trace.sample(mdp, pi, episodes, center, generator)
     if horizon is None:
-        trace.warn_of_cuts(tally.cut)
-    return trace.surrogate(pi, tally, baseline)
+        trace.check_cuts(tally.cut)
+    return trace.surrogate(mdp, pi, tally, baseline)

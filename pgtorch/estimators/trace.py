@@ -8,7 +8,6 @@ the sums into a gradient.
 """
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from pgtorch._runtime.autograd import check_not_vmapped, float64, scaled_by, tra
 from pgtorch._runtime.compiled import Array
 from pgtorch.arrays import as_numbers, plain_array
 from pgtorch.checks import in_form_of, plain_policies
-from pgtorch.entropy import entropies, log_policy
+from pgtorch.entropy import entropy_bonus, entropy_slope
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective, Returns, returns_of
@@ -71,10 +70,10 @@ class Trace(NamedTuple):
         factors[0] = 1
         return factors.cumprod()
 
-    def bonuses(self, policies: Tensor) -> Array:
+    def bonuses(self, mdp: Any, policies: Tensor) -> Array:
         """What the entropy adds to each state's reward, [B, S]."""
         entropy = self.returns.entropy
-        return entropy * entropies(policies).numpy() if entropy else np.zeros(policies.shape[:-1])
+        return entropy_bonus(mdp, entropy, policies).numpy() if entropy else np.zeros(policies.shape[:-1])
 
     def rows(self, by_pair: Tensor) -> Tensor:
         """A policy's tables as one, [B, S, A] or for a timed policy [B, T·S, A]."""
@@ -104,10 +103,9 @@ class Trace(NamedTuple):
         if transformed(pi):
             raise InputError("a sampled gradient has no forward mode. Use `backward` or `torch.autograd.grad`.")
         if returns.long_run and reaches_several_classes(mdp):
-            warnings.warn(
-                "several closed classes can be reached, and sampling for the long run misses the gradient of "
-                "the choice between them. The exact gradient includes it.",
-                stacklevel=3,
+            raise InputError(
+                "several closed classes can be reached, and sampling for the long run would miss the gradient of "
+                "the choice between them. Use the exact gradient, or an average value with fixed weights."
             )
         return self.rows(policies)
 
@@ -117,7 +115,7 @@ class Trace(NamedTuple):
         centers = broadcast("center", center, batch).ravel() if returns.long_run else np.zeros(len(policies))
         (task, start), fades, final = self.task(mdp, batch), self.fades(), self.final_values(mdp.n_states)
         credits = []
-        for bonus, own in zip(self.bonuses(policies), centers, strict=True):
+        for bonus, own in zip(self.bonuses(mdp, policies), centers, strict=True):
             paid = task.table.reward + bonus[task.state] if returns.entropy else task.table.reward
             credits.append(Credit(task.pair, paid, fades, returns.gamma, self.decay, own, final))
         walks = prepare_walks(
@@ -125,17 +123,18 @@ class Trace(NamedTuple):
         )
         return sum_up(walks, credits, episodes, policies.shape[1:], self.weight)
 
-    def warn_of_cuts(self, cut: Array) -> None:
-        """Say so if the cap on the default horizon left a part of the return out that is not negligible."""
+    def check_cuts(self, cut: Array) -> None:
+        """Refuse an estimate if the cap on the default horizon left out a part of the return that still counts."""
         endless = not self.returns.long_run and not self.returns.time_limit
         if endless and cut.max(initial=0) * self.returns.gamma**self.horizon > 100 * _NEGLIGIBLE:
-            warnings.warn(
+            raise InputError(
                 f"episodes were cut at the default horizon of {self.horizon:,} steps while their rewards still "
-                "counted, so the estimate is biased. Pass a longer `horizon`, or use a smaller gamma.",
-                stacklevel=3,
+                "counted, so the estimate would be biased. Choose a `horizon` yourself, or use a smaller gamma."
             )
 
-    def surrogate(self, pi: Tensor, tally: Tally, baseline: Any = None, ratios: Array | float = 1.0) -> Tensor:
+    def surrogate(
+        self, mdp: Any, pi: Tensor, tally: Tally, baseline: Any = None, ratios: Array | float = 1.0
+    ) -> Tensor:
         """A tensor whose value is the estimate of the metric, and whose gradient by `pi` is the mean of ĝ.
 
         Off-policy, each pair's ψ is weighted by its entry of `ratios`.
@@ -147,7 +146,7 @@ class Trace(NamedTuple):
             credit = credit - by_state * tally.visits
         gradient = ratios * credit / np.where(table > 0, table, 1)  # ∇log π = ∇π / π
         if self.returns.entropy:  # the bonus also depends on π directly
-            gradient -= self.returns.entropy * tally.visits.sum(-1, keepdims=True) * log_policy(policies).numpy()
+            gradient += tally.visits.sum(-1, keepdims=True) * entropy_slope(mdp, self.returns.entropy, policies).numpy()
         gradient -= (table * gradient).sum(-1, keepdims=True)
         return _with_gradient(pi, tally.value.reshape(self.returns.batch(pi)), gradient.reshape(pi.shape))
 

@@ -70,7 +70,7 @@ def _timed(settings: Settings, world: World, generator: torch.Generator) -> nn.M
 def _value(settings: Settings) -> Objective:
     if settings.time_limit is None:
         return AverageValue(settings.gamma, settings.weights, settings.entropy)
-    timed = settings.policy == "timed"
+    timed = settings.policy == "timed" or None
     return FiniteHorizon(settings.time_limit, settings.gamma, settings.weights, settings.entropy, timed=timed)
 
 

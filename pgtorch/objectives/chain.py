@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
-from pgtorch.entropy import entropies
+from pgtorch.entropy import entropy_bonus
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.choice import system_for
 from pgtorch.solver.graph import graph_of
@@ -89,7 +89,7 @@ class Chain:
     def paid(self, by_outcome: Tensor) -> Tensor:
         """The mean pay of a step from each node, with the entropy bonus. The hub pays nothing."""
         mean = (self.pi * self.expected(by_outcome)).sum(-1)
-        return pad(mean + self.entropy * entropies(self.pi) if self.entropy else mean, (0, 1))
+        return pad(mean + entropy_bonus(self.mdp, self.entropy, self.pi) if self.entropy else mean, (0, 1))
 
     def rewards(self) -> Tensor:
         """r_π + τH."""

@@ -22,7 +22,7 @@ from pgtorch.objectives import textbook
 from pgtorch.objectives.chain import Chain
 from pgtorch.objectives.fused import fused, problem_of
 from pgtorch.objectives.iteration import iterate, iterate_softly
-from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.protocol import Returns
 from pgtorch.objectives.quantities import VISITS, quantity
 from pgtorch.objectives.shortcut import is_ordinary, shortcut
 from pgtorch.solver.choice import Method, method_for
@@ -49,8 +49,8 @@ class Discounted:
         if not is_ordinary(mdp, pi) or isinstance(weights, Tensor):
             return by_definition(pi)
         if self._is_eliminated(mdp):
-            return fused(mdp, pi, problem_of(mdp, self.gamma, self.entropy), weights, by_definition)
-        return shortcut(mdp, pi, partial(textbook.first_order, mdp, self.gamma, self.entropy, weights), by_definition)
+            return fused(mdp, pi, self.entropy, problem_of(mdp, self.gamma), weights, by_definition)
+        return shortcut(mdp, pi, self.entropy, partial(textbook.first_order, mdp, self.gamma, weights), by_definition)
 
     def _is_eliminated(self, mdp: TabularMDP) -> bool:
         return method_for(mdp, self.gamma) is Method.ELIMINATION
@@ -75,11 +75,8 @@ class Discounted:
     def returns(self) -> Returns:
         return Returns(self.gamma, self.weights, self.entropy)
 
-    def optimum(self, mdp: TabularMDP) -> Optimum:
+    def best_policy(self, mdp: TabularMDP) -> Tensor:
         if not self._is_eliminated(mdp):
-            policy = torch.from_numpy(textbook.best_policy(mdp.snapshot(), self.gamma, self.entropy))
-        else:
-            policy = iterate(mdp, Discounted(self.gamma, self.weights), mdp.mask)
-            if self.entropy:
-                policy = iterate_softly(mdp, self, mdp.mask, policy)
-        return Optimum(float(self(mdp, policy)), policy)
+            return torch.from_numpy(textbook.best_policy(mdp, self.gamma, self.entropy))
+        policy = iterate(mdp, Discounted(self.gamma, self.weights), mdp.mask)
+        return iterate_softly(mdp, self, mdp.mask, policy) if self.entropy else policy

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
@@ -24,13 +25,13 @@ from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import spread
 from pgtorch.arrays import Numbers, plain_array, shaped
 from pgtorch.checks import as_policy, checked, in_form_of, plain_policies
-from pgtorch.entropy import NEGLIGIBLE, entropies, log_policy
+from pgtorch.entropy import entropy_bonus, entropy_weights
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.chain import add_up, normalised
 from pgtorch.objectives.passes import Links, links_both_ways, pass_backwards, pass_forwards, sum_over_steps
 from pgtorch.objectives.protocol import Optimum, Returns
-from pgtorch.objectives.shortcut import is_ordinary, shortcut
+from pgtorch.objectives.shortcut import FirstOrder, is_ordinary, shortcut
 from pgtorch.weights import Weights, check_weights, fixed_weights, is_stationary
 
 MAX_TIME_LIMIT = 10_000_000
@@ -41,7 +42,7 @@ class FiniteHorizon:
     """The objective E[Σ_{t<T} γᵗ R_{t+1} + γᵀ final_values(S_T)] for T = `time_limit`. Call it as `metric(mdp, pi)`.
 
     Nothing is earned after termination, not even a final value. With `timed`, `pi` has a table for each step,
-    [..., T, S, A]. Either way `optimum` gives the best timed policy.
+    [..., T, S, A]. A batch of exactly T policies needs `timed=False`. Either way `optimum` gives the best timed policy.
     """
 
     time_limit: int
@@ -49,7 +50,7 @@ class FiniteHorizon:
     weights: Weights = "initial"
     entropy: float = 0
     final_values: Any = None
-    timed: bool = False
+    timed: bool | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(time_limit=check_count("time_limit", self.time_limit, 1, MAX_TIME_LIMIT))
@@ -67,30 +68,32 @@ class FiniteHorizon:
         pi, weights, final = self._problem(mdp, pi)
 
         def by_definition(pi: Tensor, members: Any = slice(None)) -> Tensor:
-            values = self._first_values(mdp, checked(mdp, pi).unflatten(0, (-1, self._tables)), final)
+            values = self.first_values(mdp, checked(mdp, pi).unflatten(0, (-1, self._tables)), final)
             own = torch.as_tensor(weights if len(weights) == 1 else weights[members], device=values.device)
             return in_form_of(pi, (own * values).sum(-1).reshape(self.returns().batch(pi)))
 
         if not is_ordinary(mdp, pi) or isinstance(weights, Tensor) or isinstance(final, Tensor):
             return by_definition(pi)
 
-        def by_theorem(policies: Array, differentiate: bool) -> tuple[Array, Array]:
-            value, gradient = np.empty(len(policies)), np.empty(policies.shape)
-            theorems = self._theorems(mdp, torch.from_numpy(policies), weights, final, differentiate)
-            for member, theorem in enumerate(theorems):
-                value[member] = theorem.value
+        def by_theorem(policies: Array, bonus: Array, found: FirstOrder) -> None:
+            differentiate = len(found.gradient) > 0
+            tables = plain_policies(mdp, torch.from_numpy(policies)).unflatten(0, (-1, self._tables)).numpy()
+            for member, own in enumerate(tables):
+                theorem = _Theorem(self, mdp, own, bonus[member], weights[member % len(weights)], final, differentiate)
+                found.value[member] = theorem.value
                 if differentiate:
-                    gradient[member] = theorem.gradient()
-            return value, gradient
+                    found.gradient[member] = theorem.gradient()
+                if differentiate and bonus.size:
+                    found.by_bonus[member] = theorem.occupancy
 
-        return shortcut(mdp, pi, by_theorem, by_definition, axes=2 + self.timed)
+        return shortcut(mdp, pi, self.entropy, by_theorem, by_definition, axes=3 if self.timed else 2)
 
-    def _first_values(self, mdp: TabularMDP, pi: Tensor, final: Array | Tensor) -> Tensor:
+    def first_values(self, mdp: TabularMDP, pi: Tensor, final: Array | Tensor) -> Tensor:
         """v_0 [B, S] for `pi` [B, T or 1, S, A]."""
         probability, reward, initial = (tensor.to(pi.device) for tensor in mdp.tensors())
         pi, probability = normalised(mdp, pi, probability)
         flows = (take(pi.flatten(-2), mdp.pair) * probability).unbind(1)
-        bonuses = (self.entropy * entropies(pi) if self.entropy else pi.new_zeros(1, self._tables, 1)).unbind(1)
+        bonuses = (entropy_bonus(mdp, self.entropy, pi) if self.entropy else pi.new_zeros(1, self._tables, 1)).unbind(1)
         values = torch.as_tensor(final, device=pi.device).double().expand(len(pi), -1)
         for t in reversed(range(self.time_limit)):
             restart = values @ initial[:, None] / initial.sum() if mdp.restarts else values.new_zeros(len(pi), 1)
@@ -113,17 +116,22 @@ class FiniteHorizon:
     def optimum(self, mdp: TabularMDP) -> Optimum:
         """Backward induction."""
         self._check_size(mdp, 2 * mdp.n_states * mdp.n_actions)
-        mdp, values = mdp.snapshot(), plain_array(self._final(mdp))
-        table, policy = mdp.table, np.zeros((self.time_limit, mdp.n_states, mdp.n_actions))
-        for pi in policy[::-1]:
-            following = np.append(values, values @ table.initial if mdp.restarts else 0.0)
-            q = np.where(mdp.mask, mdp.expected(table.reward + self.gamma * following[mdp.head]), -np.inf)
+        probability, reward, initial = (tensor.cpu() for tensor in mdp.tensors())
+        probability = normalised(mdp, mdp.allowed.double(), probability)[1]
+        values, tables, allowed = torch.as_tensor(self._final(mdp)).cpu().double(), [], mdp.allowed
+        weights = entropy_weights(mdp, self.entropy, allowed.double())
+        for _ in range(self.time_limit):
+            restart = values @ initial / initial.sum() if mdp.restarts else values.new_zeros(())
+            following = take(torch.cat([values, restart[None]]), mdp.head)
+            q = add_up(probability * (reward + self.gamma * following), mdp.pair, allowed.numel()).view_as(allowed)
+            q = torch.where(allowed, q, -torch.inf)
+            values, actions = q.max(-1)
             if self.entropy:
-                logits = torch.from_numpy(q / self.entropy)
-                pi[:], values = logits.softmax(-1).numpy(), self.entropy * logits.logsumexp(-1).numpy()
-            else:
-                pi[np.arange(len(q)), q.argmax(-1)], values = 1, q.max(-1)
-        return Optimum(float(plain_array(fixed_weights(mdp, self.weights))[0] @ values), torch.from_numpy(policy))
+                logits = (q - values[:, None]) / self.entropy
+                values = values + weights * logits.logsumexp(-1)
+            tables.append(logits.softmax(-1) if self.entropy else one_hot(actions, mdp.n_actions).double())
+        start = torch.as_tensor(fixed_weights(mdp, self.weights)).cpu()[0]
+        return Optimum.of(start @ values, torch.stack(tables[::-1]))
 
     @property
     def _tables(self) -> int:
@@ -150,27 +158,31 @@ class FiniteHorizon:
         self._check_size(mdp, 8 * len(mdp.pair) if self.timed or not is_ordinary(mdp, pi) else 3 * mdp.n_states)
         return pi, fixed_weights(mdp, self.weights, self.returns().batch(pi)), self._final(mdp)
 
-    def _theorems(
-        self, mdp: TabularMDP, pi: Tensor, weights: Any, final: Any, both_ways: bool = True
-    ) -> Iterator["_Theorem"]:
-        weights, mdp = plain_array(weights), mdp.snapshot()
-        for member, tables in enumerate(plain_policies(mdp, pi).unflatten(0, (-1, self._tables)).numpy()):
-            yield _Theorem(self, mdp, tables, weights[member % len(weights)], plain_array(final), both_ways)
+    def _theorems(self, mdp: TabularMDP, pi: Tensor, weights: Any, final: Any) -> Iterator["_Theorem"]:
+        weights, final, mdp = plain_array(weights), plain_array(final), mdp.snapshot()
+        for member, tables in enumerate(plain_policies(mdp, pi).unflatten(0, (-1, self._tables))):
+            bonus = entropy_bonus(mdp, self.entropy, tables / tables.sum(-1, True)).numpy()
+            yield _Theorem(self, mdp, tables.numpy(), bonus, weights[member % len(weights)], final, True)
 
 
 class _Theorem:
     """The terms of the gradient for one policy, whose `tables` [K, S, A] are one, or one for each step."""
 
     def __init__(
-        self, metric: FiniteHorizon, mdp: TabularMDP, tables: Array, start: Array, final: Array, both_ways: bool
+        self,
+        metric: FiniteHorizon,
+        mdp: TabularMDP,
+        tables: Array,
+        bonus: Array,
+        start: Array,
+        final: Array,
+        both_ways: bool,
     ) -> None:
         self.metric, self.mdp, table = metric, mdp, mdp.table
         self.totals = np.einsum("ksa->ks", tables)[..., None]
         self.pi = tables / self.totals
-        self.logs = log_policy(torch.from_numpy(self.pi)).numpy() if metric.entropy else 0.0
-        self.pay = mdp.mean_rewards - metric.entropy * self.logs
         rewards = np.zeros((len(tables), mdp.n_states + 1))
-        rewards[:, :-1] = np.einsum("ksa,ksa->ks", self.pi, np.broadcast_to(self.pay, self.pi.shape))
+        rewards[:, :-1] = np.einsum("ksa,sa->ks", self.pi, mdp.mean_rewards) + (bonus if bonus.size else 0)
         flows = metric.gamma * table.probability * self.pi.reshape(len(tables), -1)[:, mdp.pair]
         self.by_tail, by_head = mdp.derived(links_both_ways)
         restart = table.initial if mdp.restarts else table.initial[:0]
@@ -196,7 +208,7 @@ class _Theorem:
         return self.visits[:, :-1] if self.metric.timed else self.visits[:, :-1].sum(0, keepdims=True)
 
     def _q(self) -> Array:
-        """[K, S, A], less τ log π."""
+        """[K, S, A]."""
         mdp = self.mdp
         if self.metric.timed:
             following = self.values[1:, mdp.head]
@@ -206,7 +218,7 @@ class _Theorem:
             visits = self.occupancy[:, mdp.state]
             following = self.values[1:2, mdp.head]  # for a state that is never visited
             np.divide(sums[self.by_tail.of_outcome], visits, out=following, where=visits > 0)
-        return np.asarray(self.pay + self.metric.gamma * np.array([mdp.expected(row) for row in following]))
+        return np.asarray(mdp.mean_rewards + self.metric.gamma * np.array([mdp.expected(row) for row in following]))
 
     def _centred(self, q: Array) -> Array:
         for _ in range(2):  # twice keeps the tiny advantage of a nearly certain action, which once would round away
@@ -214,9 +226,8 @@ class _Theorem:
         return np.asarray(q * self.mdp.mask)
 
     def advantages(self) -> Array:
-        return self._centred(self._q() + self.metric.entropy * self.logs)
+        return self._centred(self._q())
 
     def gradient(self) -> Array:
-        """∂J/∂π. At π = 0 the entropy's term is left out, as it is in the definition."""
-        q = self._q() + self.metric.entropy * (self.pi <= NEGLIGIBLE) if self.metric.entropy else self._q()
-        return np.asarray(self.occupancy[..., None] / self.totals * self._centred(q))
+        """∂J/∂π, with the bonus held fixed."""
+        return np.asarray(self.occupancy[..., None] / self.totals * self.advantages())

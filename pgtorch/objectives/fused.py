@@ -13,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel, step_kernel
+from pgtorch._runtime.compiled import Array, inner_kernel, lean_kernel, step_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 from pgtorch.arrays import TOLERANCE
-from pgtorch.entropy import NEGLIGIBLE
 from pgtorch.mdp import TabularMDP
-from pgtorch.objectives.shortcut import Definition, shortcut
+from pgtorch.objectives.shortcut import Definition, FirstOrder, shortcut
 from pgtorch.solver import LONGEST_TIME, WELL_CONDITIONED
 from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
 from pgtorch.solver.graph import closed_classes, graph_of
@@ -41,7 +40,6 @@ class Problem(NamedTuple):
     restarts: Array  # the weights of the hub's links to the states; empty where it leads to the ground
     roots: Array  # one in each closed class; the first is in the class that is reached
     gamma: float
-    entropy: float
     blocks: int  # the elimination's scratch space
 
 
@@ -55,12 +53,12 @@ class Space(NamedTuple):
     rows: Array  # of differences, and their own scratch
 
 
-def problem_of(mdp: TabularMDP, gamma: float, entropy: float, long_run: bool = False) -> Problem:
+def problem_of(mdp: TabularMDP, gamma: float, long_run: bool = False) -> Problem:
     analysis, table = mdp.derived(analyse), mdp.table
     restarts = table.initial[mdp.derived(graph_of).restarts] if mdp.restarts else _NOTHING
     roots = mdp.derived(_long_run_roots) if long_run else _NO_ROOTS
     outcomes = table.starts, mdp.pair, mdp.head, table.probability, table.reward
-    return Problem(analysis.tree, *outcomes, restarts, roots, gamma, entropy, analysis.block_space)
+    return Problem(analysis.tree, *outcomes, restarts, roots, gamma, analysis.block_space)
 
 
 _NOTHING, _NO_ROOTS = np.zeros(0), np.zeros(0, np.int64)
@@ -96,17 +94,6 @@ def divide(problem: Problem, n_states: int, space: Array) -> Space:
 
 
 @inner_kernel
-def log_share(row: Pointer, n_actions: int, a: int, scale: float) -> float:
-    """log π(a|s), as `log_policy` takes it."""
-    if row[a] * scale <= 0.75:
-        return math.log(row[a] * scale) if row[a] * scale > NEGLIGIBLE else 0.0
-    others = 0.0
-    for other in range(n_actions):
-        others += row[other] if other != a else 0.0
-    return math.log1p(-others * scale)
-
-
-@inner_kernel
 def first_root(problem: Problem) -> np.int64:
     """In the long run, where the class that is reached is grounded. Otherwise it is not used."""
     return np.int64(problem.roots[0] if len(problem.roots) else 0)
@@ -120,12 +107,12 @@ def clear(space: Space) -> None:
 
 
 @step_kernel
-def _assemble(problem: Problem, pi: Array, space: Space, root: np.int64, less: float) -> bool:
-    """Place the links, with the class that is reached grounded at `root`, and leave r_π + τH − `less` in `values`.
+def _assemble(problem: Problem, pi: Array, bonus: Array, space: Space, root: np.int64, less: float) -> bool:
+    """Place the links, with the class that is reached grounded at `root`, and leave r_π + `bonus` − `less` in `values`.
 
-    The factor must be `clear`. Returns whether this path can take `pi`.
+    `bonus` [S] may be empty, and the factor must be `clear`. Returns whether this path can take `pi`.
     """
-    (n_states, n_actions), gamma, entropy = pi.shape, problem.gamma, problem.entropy
+    (n_states, n_actions), gamma = pi.shape, problem.gamma
     pair, slots, starts = at(problem.pair, 0), at(problem.tree.slots, 0), at(problem.starts, 0)
     probability, paid, links = at(problem.probability, 0), at(problem.reward, 0), at(space.factor, 0)
     leaks = at(slots, len(problem.tree.slots) - n_states - 1)
@@ -139,13 +126,11 @@ def _assemble(problem: Problem, pi: Array, space: Space, root: np.int64, less: f
                 return False
         if not abs(total - 1) <= TOLERANCE or least < 0 or (least == 0 and gamma == 1):
             return False
-        scale, reward = 1 / total, 0.0
+        scale, reward = 1 / total, at(bonus, s)[0] if len(bonus) else 0.0
         for o in range(starts[s * n_actions], starts[(s + 1) * n_actions]):
             weight = scale * row[pair[o] - s * n_actions] * probability[o]
             links[slots[o]] += gamma * weight
             reward += weight * (paid[o] - less)
-        for a in range(n_actions if entropy != 0 else 0):
-            reward -= entropy * scale * row[a] * log_share(row, n_actions, a, scale)
         links[leaks[s]] += 1 - gamma
         space.values[s] = reward
     space.values[n_states] = space.values[n_states + 1] = 0
@@ -158,9 +143,11 @@ def _assemble(problem: Problem, pi: Array, space: Space, root: np.int64, less: f
 
 
 @inner_kernel
-def factorise(problem: Problem, pi: Array, space: Space, root: np.int64, less: float, done: int = 0) -> bool:
+def factorise(
+    problem: Problem, pi: Array, bonus: Array, space: Space, root: np.int64, less: float, done: int = 0
+) -> bool:
     """`_assemble` and eliminate, or go on from the fronts that are `done`."""
-    if not done and not _assemble(problem, pi, space, root, less):
+    if not done and not _assemble(problem, pi, bonus, space, root, less):
         return False
     eliminate(problem.tree, space.factor, space.scratch, np.int64(done), len(problem.tree.fronts) - 1)
     return True
@@ -199,13 +186,13 @@ def find_visits(problem: Problem, space: Space, weights: Array) -> float:
 
 
 @inner_kernel
-def anchor(problem: Problem, pi: Array, space: Space) -> None:
+def anchor(problem: Problem, pi: Array, bonus: Array, space: Space) -> None:
     """In the long run, eliminate again from the most frequent state. Only then are rare states' advantages accurate."""
     root = 0
     for s in range(len(pi)):
         root = s if space.visits[s] > space.visits[root] else root
     clear(space)
-    factorise(problem, pi, space, np.int64(root), space.values[root])
+    factorise(problem, pi, bonus, space, np.int64(root), space.values[root])
 
 
 @inner_kernel
@@ -252,7 +239,7 @@ def find_action_values(problem: Problem, space: Space, result: Array, pay: float
 
 
 @lean_kernel
-def to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None:
+def to_gradient(pi: Array, visits: Array, result: Array) -> None:
     """Turn q into ∂J/∂π(a|s) = visits(s) · advantage(s, a)."""
     n_states, n_actions = pi.shape
     for s in range(n_states):
@@ -262,9 +249,7 @@ def to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None
             total += row[a]
             mean += row[a] * q[a]
         scale = 1 / total
-        for a in range(n_actions if entropy != 0 else 0):
-            q[a] -= entropy * (log_share(row, n_actions, a, scale) if row[a] * scale > NEGLIGIBLE else -1.0)
-        # Centring again takes in the entropy, and keeps the tiny advantage of a nearly certain action.
+        # Centring again keeps the tiny advantage of a nearly certain action.
         mean *= scale
         for a in range(n_actions):
             rest += row[a] * (q[a] - mean)
@@ -275,27 +260,29 @@ def to_gradient(pi: Array, visits: Array, entropy: float, result: Array) -> None
 
 @lean_kernel
 def _evaluate(
-    problem: Problem, pi: Array, weights: Array, value: Array, gradient: Array, whole: Array, done: int
+    problem: Problem, pi: Array, bonus: Array, weights: Array, found: FirstOrder, whole: Array, done: int
 ) -> None:
-    """Fill `value` [B], with NaN where it declines, and `gradient` [B, S, A] unless that is empty.
+    """Fill what is `found`, with the value NaN where it declines.
 
     `done` is 0 or, for a single policy, the number of fronts that `whole` already holds eliminated.
     """
     space, root = divide(problem, pi.shape[1], whole), first_root(problem)
     for member in range(len(pi)):
-        value[member] = np.nan
+        found.value[member] = np.nan
         if member:
             clear(space)
-        if factorise(problem, pi[member], space, root, 0.0, done):
-            value[member] = find_visits(problem, space, weights[member % len(weights)])
-        if len(gradient) and not math.isnan(value[member]):
-            find_action_values(problem, space, gradient[member], 1.0)
-            to_gradient(pi[member], space.visits, problem.entropy, gradient[member])
+        if factorise(problem, pi[member], bonus[member], space, root, 0.0, done):
+            found.value[member] = find_visits(problem, space, weights[member % len(weights)])
+        if len(found.gradient) and not math.isnan(found.value[member]):
+            find_action_values(problem, space, found.gradient[member], 1.0)
+            to_gradient(pi[member], space.visits, found.gradient[member])
+            for s in range(bonus.shape[1]):
+                found.by_bonus[member, s] = space.visits[s]
 
 
 @lean_kernel
-def _assemble_in(problem: Problem, pi: Array, whole: Array) -> bool:
-    return _assemble(problem, pi, divide(problem, len(pi), whole), first_root(problem), 0.0)
+def _assemble_in(problem: Problem, pi: Array, bonus: Array, whole: Array) -> bool:
+    return _assemble(problem, pi, bonus, divide(problem, len(pi), whole), first_root(problem), 0.0)
 
 
 @lean_kernel
@@ -304,10 +291,12 @@ def _eliminate_in(problem: Problem, n_states: int, whole: Array, first: int, sto
     eliminate(problem.tree, space.factor, space.scratch, first, stop)
 
 
-def _begin_forked(mdp: TabularMDP, problem: Problem, pi: Array, fork: tuple[int, ...]) -> tuple[Array, int] | None:
+def _begin_forked(
+    mdp: TabularMDP, problem: Problem, pi: Array, bonus: Array, fork: tuple[int, ...]
+) -> tuple[Array, int] | None:
     """For one large policy, a space in which two threads have eliminated the first fronts, and how many those are."""
     analysis, space = mdp.derived(analyse), new_space(mdp, problem.gamma)
-    if not _assemble_in(problem, pi, space):
+    if not _assemble_in(problem, pi, bonus, space):
         return None
 
     def task(first: int, stop: int) -> None:
@@ -317,24 +306,21 @@ def _begin_forked(mdp: TabularMDP, problem: Problem, pi: Array, fork: tuple[int,
     return space, fork[2]
 
 
-def _first_order(
-    mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, differentiate: bool
-) -> tuple[Array, Array]:
-    value, gradient = np.empty(len(pi)), np.empty((len(pi) if differentiate else 0, *pi.shape[1:]))
+def _first_order(mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, bonus: Array, found: FirstOrder) -> None:
     analysis = mdp.derived(analyse)
-    begun = analysis.fork and len(pi) == 1 and _begin_forked(mdp, problem, pi[0], analysis.fork)
+    begun = analysis.fork and len(pi) == 1 and _begin_forked(mdp, problem, pi[0], bonus[0], analysis.fork)
 
     def task(first: int, stop: int) -> None:
         own = weights if len(weights) < 2 else weights[first:stop]
         space, done = begun or (new_space(mdp, problem.gamma), 0)
-        _evaluate(problem, pi[first:stop], own, value[first:stop], gradient[first:stop], space, done)
+        part = found if stop - first == len(pi) else FirstOrder(*(array[first:stop] for array in found))
+        _evaluate(problem, pi[first:stop], bonus[first:stop], own, part, space, done)
 
     spread(task, len(pi), analysis.work, analysis.is_tiled)
-    if mdp.masked:
-        gradient *= mdp.mask
-    return value, gradient
 
 
-def fused(mdp: TabularMDP, pi: Tensor, problem: Problem, weights: Array, by_definition: Definition) -> Tensor:
+def fused(
+    mdp: TabularMDP, pi: Tensor, entropy: float, problem: Problem, weights: Array, by_definition: Definition
+) -> Tensor:
     """The metric for `weights` [1 or B, S], which the long run ignores."""
-    return shortcut(mdp, pi, partial(_first_order, mdp, problem, weights), by_definition)
+    return shortcut(mdp, pi, entropy, partial(_first_order, mdp, problem, weights), by_definition)

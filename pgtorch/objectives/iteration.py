@@ -18,6 +18,9 @@ MAX_ITERATIONS = 10_000
 
 
 class Criterion(Protocol):
+    @property
+    def entropy(self) -> float: ...
+
     def __call__(self, mdp: TabularMDP, pi: Tensor) -> Tensor: ...
 
     def chain(self, mdp: TabularMDP, pi: Tensor) -> Chain: ...
@@ -62,7 +65,7 @@ def iterate(mdp: TabularMDP, criterion: Criterion, allowed: Array, first: Array 
 
 def iterate_softly(mdp: TabularMDP, criterion: Criterion, allowed: Array, pi: Tensor) -> Tensor:
     """π ← softmax(q / τ), which is Newton's method on the soft Bellman equation."""
-    record, stalled = -torch.inf, 0
+    record, stalled = pi.new_full((mdp.n_states + 1,), -torch.inf), 0
     usable = torch.from_numpy(allowed).any(-1, True)
     for _ in range(MAX_ITERATIONS):
         chain = criterion.chain(mdp, pi[None])
@@ -76,9 +79,22 @@ def iterate_softly(mdp: TabularMDP, criterion: Criterion, allowed: Array, pi: Te
         elif (rise <= (pi * by_value.noise[0]).sum(-1) + 1e-13 * chain.entropy).all():
             return following
         if chain.gamma < 1:  # values can only rise, so once they stop the rest is rounding
-            total = float(by_value.values.sum())
-            record, stalled = (total, 0) if total > record else (record, stalled + 1)
+            values = by_value.values[0]
+            stalled = 0 if (values - 1e-15 * values.abs() > record).any() else stalled + 1
+            record = torch.maximum(record, values)
             if stalled == 10:
                 return pi
         pi = following
     raise RunError(f"soft policy iteration did not settle in {MAX_ITERATIONS:,} steps.")
+
+
+def following_the_model(mdp: TabularMDP, criterion: Criterion, best: Tensor) -> Tensor:
+    """The `best` policy again, with its derivatives by the model.
+
+    Each Newton step doubles the number that are exact. With no entropy they are 0, as a small change keeps the actions.
+    """
+    usable = best > 0
+    for _ in range(2 if criterion.entropy and mdp.live else 0):
+        advantages = criterion.chain(mdp, best[None]).advantages()[0].cpu()
+        best = torch.where(usable, advantages / criterion.entropy, -torch.inf).softmax(-1)
+    return best

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pgtorch._runtime.autograd import gathered
+from pgtorch._runtime.autograd import gathered, take
 from pgtorch._runtime.compiled import Array
 from pgtorch.checks import checked, plain_policies, restore_batch
 from pgtorch.mdp import TabularMDP
@@ -27,7 +27,7 @@ from pgtorch.objectives.chain import NOISE, Comparison
 from pgtorch.objectives.discounted import Discounted
 from pgtorch.objectives.fused import fused, problem_of
 from pgtorch.objectives.iteration import iterate, iterate_softly
-from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.protocol import Returns
 from pgtorch.objectives.quantities import VISITS, quantity
 from pgtorch.objectives.shortcut import is_ordinary
 from pgtorch.objectives.undiscounted import UndiscountedChain
@@ -51,8 +51,8 @@ class LongRun:
             return restore_batch(pi, (chain.distribution() * chain.rewards()).sum(-1))
 
         if is_ordinary(mdp, pi) and not reaches_several_classes(mdp):
-            problem = problem_of(mdp.continuing(), 1.0, self.entropy, long_run=True)
-            rate = fused(mdp, pi, problem, mdp.table.initial[None], by_definition)
+            problem = problem_of(mdp.continuing(), 1.0, long_run=True)
+            rate = fused(mdp, pi, self.entropy, problem, mdp.table.initial[None], by_definition)
         else:
             rate = by_definition(pi)
         return rate if self.scale == 1 else rate * self.scale
@@ -70,11 +70,9 @@ class LongRun:
     def returns(self) -> Returns:
         return Returns(entropy=self.entropy, long_run=True, scale=self.scale)
 
-    def optimum(self, mdp: TabularMDP) -> Optimum:
+    def best_policy(self, mdp: TabularMDP) -> Tensor:
         policy = iterate(mdp, LongRun(), mdp.mask)
-        if self.entropy:
-            policy = self.soft_optimum(mdp, mdp.mask, policy)
-        return Optimum(float(self(mdp, policy)), policy)
+        return self.soft_optimum(mdp, mdp.mask, policy) if self.entropy else policy
 
     def soft_optimum(self, mdp: TabularMDP, allowed: Array, pi: Tensor) -> Tensor:
         # From a deterministic policy, underflow would split the chain into classes at every step.
@@ -143,10 +141,12 @@ class LongRunChain(UndiscountedChain):
 
     @cached_property
     def _surplus(self) -> Tensor:
-        """r_π − g. The usual reward is taken from each outcome, so a state that mostly pays it stays accurate."""
-        usual = self.rewards().detach().gather(-1, self._within_class.detach().argmax(-1, True))
-        rewards = self.paid(self.reward - usual)
-        return torch.where(self.is_state, rewards - self.gain(rewards), 0)  # the hub takes no time
+        """r_π − g. Where g is near the usual reward, each outcome first loses that, which keeps small differences."""
+        rewards = self.rewards()
+        usual = rewards.detach().gather(-1, self.distribution().detach().argmax(-1, True))
+        gain, unusual = self.gain(rewards), self.paid(self.reward - usual)
+        surplus = torch.where((gain - usual).abs() <= gain.abs(), unusual - self.gain(unusual), rewards - gain)
+        return torch.where(self.is_state, surplus, 0)  # the hub takes no time
 
     @cached_property
     def _bias_sources(self) -> Tensor:
@@ -172,7 +172,7 @@ class LongRunChain(UndiscountedChain):
             steps = self.steps(gains)
             steps = torch.where(steps.abs() > NOISE * self.at_both_ends(self._gain_sources(sizes)), steps, 0)
             by_gain = self.comparison(gains, steps, steps.abs())
-        return by_gain, self.by_td_errors(self._bias_sources, sizes.amax(-1, True))
+        return by_gain, self.by_td_errors(self._bias_sources, take(sizes + self.gain(sizes), self.mdp.state))
 
 
 def _zero_with_nan_derivative(tensor: Tensor, where: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from pgtorch._runtime.autograd import differentiated, under_func
 from pgtorch.checks import as_policy, check_mdp
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
@@ -39,7 +40,7 @@ class Returns:
     scale: float = 1.0
     time_limit: int | None = None
     final_values: Any = None
-    timed: bool = False
+    timed: bool | None = False  # None if that has not been said
 
     @property
     def effective_horizon(self) -> float:
@@ -51,6 +52,11 @@ class Returns:
         if self.timed and pi.shape[-3:-2] != (self.time_limit,):
             shape = f"[..., {self.time_limit}, {pi.shape[-2]}, {pi.shape[-1]}]"
             raise InputError(f"a timed pi has a table for each step, so its shape is {shape}, not {list(pi.shape)}.")
+        if self.timed is None and self.time_limit != 1 and pi.shape[-3:-2] == (self.time_limit,):
+            raise InputError(
+                f"pi has {self.time_limit} tables, as many as the time limit has steps. Pass timed=True to the metric "
+                "if there is one for each step, as in an optimum, or timed=False if they are a batch of policies."
+            )
         return pi.shape[: -3 if self.timed else -2]
 
     def task(self, mdp: TabularMDP) -> TabularMDP:
@@ -59,11 +65,19 @@ class Returns:
 
 @dataclass(frozen=True)
 class Optimum:
-    """The best `value` of a metric, a `policy` that has it, and the `multipliers` of any limits."""
+    """The best `value` of a metric, a `policy` that has it, and the `multipliers` of any limits.
 
-    value: float
+    The value is a float, or a tensor if it has derivatives by the model.
+    """
+
+    value: Any
     policy: Any
     multipliers: Tensor | None = None
+
+    @staticmethod
+    def of(value: Any, policy: Any, multipliers: Tensor | None = None) -> "Optimum":
+        is_kept = isinstance(value, Tensor) and differentiated(value)
+        return Optimum(value if is_kept else float(value), policy, multipliers)
 
 
 def check_objective(metric: object) -> None:
@@ -86,9 +100,13 @@ def knows(metric: object, method: str) -> bool:
 
 def _method(metric: object, name: str, remedy: str) -> Any:
     check_objective(metric)
+    own = getattr(metric, "__name__", type(metric).__name__)
     if not hasattr(metric, name):
+        raise InputError(f"the objective {own} has no `{name}`. {remedy}")
+    if not knows(metric, name):
         raise InputError(
-            f"the objective {getattr(metric, '__name__', type(metric).__name__)} has no `{name}`. {remedy}"
+            f"the objective {own} has its own `__call__`, so the `{name}` that it inherits belongs to another "
+            f"objective. Define `{name}` in {own} too. {remedy}"
         )
     return getattr(metric, name)
 
@@ -116,17 +134,18 @@ def occupancy(mdp: TabularMDP, pi: Tensor, metric: Objective) -> Tensor:
     return torch.as_tensor(method(mdp, pi))
 
 
-@torch.no_grad()
 def unconstrained_optimum(mdp: TabularMDP, metric: Objective) -> Optimum:
     check_mdp(mdp)
+    if under_func():
+        raise InputError("`optimum` does not work under torch.func. Use `backward` or `torch.autograd.grad`.")
     best = _method(metric, "optimum", "Train it instead.")(mdp)
-    return best if isinstance(best, Optimum) else Optimum(float(best), None)
+    return best if isinstance(best, Optimum) else Optimum.of(best, None)
 
 
 def returns_or_plain(metric: Objective) -> Returns:
     """For what only adapts to an objective: one that says nothing has no discount, entropy or time limit."""
-    return returns_of(metric) if hasattr(metric, "returns") else Returns()
+    return returns_of(metric) if knows(metric, "returns") else Returns()
 
 
 def is_timed(metric: Objective) -> bool:
-    return returns_or_plain(metric).timed
+    return hasattr(metric, "returns") and bool(metric.returns().timed)

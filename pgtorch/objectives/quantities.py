@@ -46,13 +46,13 @@ _LARGEST_BIAS = 1e6  # times the rewards; past it, cancellation needs the genera
 def _forward(problem: Problem, kind: int, pi: Array, weights: Array, whole: Array, kept: Array, result: Array) -> bool:
     """`kept` [S, A] is left with what the derivative needs of q. Returns whether this path can take `pi`."""
     n = len(pi)
-    space = divide(problem, n, whole)
-    if not factorise(problem, pi, space, first_root(problem), 0.0):
+    space, no_bonus = divide(problem, n, whole), whole[:0]
+    if not factorise(problem, pi, no_bonus, space, first_root(problem), 0.0):
         return False
     if kind >= VISITS and np.isnan(find_visits(problem, space, weights)):
         return False
     if kind == BIAS:
-        anchor(problem, pi, space)
+        anchor(problem, pi, no_bonus, space)
     if kind != VISITS:
         find_action_values(problem, space, kept, 1.0)
     mean = 0.0
@@ -71,7 +71,7 @@ def _by_rewards(problem: Problem, space: Space, pi: Array, rewards: Array, gradi
     for node in range(len(space.values)):
         space.values[node] = rewards[node] if node < len(pi) else 0.0
     find_action_values(problem, space, gradient, 0.0)
-    to_gradient(pi, space.visits, 0.0, gradient)
+    to_gradient(pi, space.visits, gradient)
 
 
 @lean_kernel
@@ -104,7 +104,7 @@ def _backward(
     for s in range(n):
         for a in range(pi.shape[1]):
             gradient[0, s, a] = kept[s, a]
-    to_gradient(pi, sources, 0.0, gradient[0])
+    to_gradient(pi, sources, gradient[0])
     for s in range(n if kind == BIAS else 0):
         for a in range(pi.shape[1]):
             gradient[0, s, a] -= total * gradient[1, s, a]
@@ -125,8 +125,10 @@ class _Quantity(torch.autograd.Function):
         result = np.empty(len(table))
         if not _forward(problem, kind, table, weights, space, kept, result):
             raise _Declined
-        if kind == BIAS and not np.abs(result).max() <= _LARGEST_BIAS * np.abs(problem.reward).max():
-            raise _Declined
+        if kind == BIAS:
+            is_met = (space[len(table) + 2 :][mdp.state] > 0) & (table.ravel()[mdp.pair] > 0)
+            if not np.abs(result).max() <= _LARGEST_BIAS * np.abs(problem.reward[is_met]).max():
+                raise _Declined
         ctx.save_for_backward(pi)
         ctx.found = mdp, problem, kind, table, space, kept, result
         return torch.from_numpy(np.where(mdp.mask, kept, -np.inf) if kind == ACTION_VALUES else result.copy())
@@ -161,9 +163,9 @@ def quantity(
     if not is_small or not is_ordinary(mdp, pi) or isinstance(weights, Tensor):
         return by_definition(pi)
     if gamma is None and not reaches_several_classes(mdp):
-        problem = problem_of(mdp.continuing(), 1.0, 0.0, long_run=True)
+        problem = problem_of(mdp.continuing(), 1.0, long_run=True)
     elif gamma is not None and gamma <= WELL_CONDITIONED and method_for(mdp, gamma) is Method.ELIMINATION:
-        problem = problem_of(mdp, gamma, 0.0)
+        problem = problem_of(mdp, gamma)
     else:
         return by_definition(pi)
     if len(problem.roots) <= 1 and mdp.derived(analyse).work < _MOST_WORK:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -11,10 +11,20 @@ from torch import Tensor
 from pgtorch._runtime.autograd import scaled_by, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array
 from pgtorch.checks import checked
+from pgtorch.entropy import entropy_bonus, entropy_slope
 from pgtorch.mdp import TabularMDP
 
-#: kernel(policies [B, ...], differentiate) gives their values, with NaN for any that it declines, and gradients.
-Kernel: TypeAlias = Callable[[Array, bool], tuple[Array, Array]]
+
+class FirstOrder(NamedTuple):
+    """What a kernel fills in for a batch of policies. The derivatives have no rows if they are not wanted."""
+
+    value: Array  # [B], with NaN for a policy that it declines
+    gradient: Array  # by the policies, with the bonus held fixed
+    by_bonus: Array  # which is the occupancy
+
+
+#: kernel(policies [B, ..., S, A], bonus, found), where each step also earns `bonus` [B, ..., S] unless that is empty.
+Kernel: TypeAlias = Callable[[Array, Array, FirstOrder], None]
 #: by_definition(pi, members) gives the same values, in differentiable operations, for those members of the batch.
 Definition: TypeAlias = Callable[[Tensor, Any], Tensor]
 
@@ -24,13 +34,28 @@ def is_ordinary(mdp: TabularMDP, pi: Tensor) -> bool:
     return pi.is_cpu and not mdp.live and not transformed(pi)
 
 
+def _first_order(mdp: TabularMDP, entropy: float, kernel: Kernel, batch: Array, differentiate: bool) -> FirstOrder:
+    bonus, rows = np.empty((len(batch), 0)), len(batch) if differentiate else 0
+    if entropy:
+        totals = np.maximum(batch.sum(-1, keepdims=True), 1e-300)
+        policies = torch.from_numpy(batch / totals)
+        bonus = entropy_bonus(mdp, entropy, policies).numpy()
+    found = FirstOrder(np.empty(len(batch)), np.zeros((rows, *batch.shape[1:])), np.zeros((rows, *bonus.shape[1:])))
+    kernel(batch, bonus, found)
+    if entropy and differentiate:
+        found.gradient[:] += found.by_bonus[..., None] / totals * entropy_slope(mdp, entropy, policies).numpy()
+    if mdp.masked:
+        found.gradient[:] *= mdp.mask
+    return found
+
+
 class _Shortcut(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pi: Tensor, problem: tuple[Kernel, Definition, int, bool]) -> Tensor:
-        kernel, ctx.by_definition, ctx.axes, differentiate = problem
+    def forward(ctx: Any, pi: Tensor, problem: tuple[TabularMDP, float, Kernel, Definition, int, bool]) -> Tensor:
+        mdp, entropy, kernel, ctx.by_definition, ctx.axes, differentiate = problem
         given = np.ascontiguousarray(pi.numpy())
         batch = given.reshape(-1, *given.shape[-ctx.axes :])
-        value, gradient = kernel(batch, differentiate)
+        value, gradient, _ = _first_order(mdp, entropy, kernel, batch, differentiate)
         if math.isnan(value.item() if len(value) == 1 else value.sum()):
             declined = np.isnan(value)
             with torch.set_grad_enabled(differentiate):
@@ -55,9 +80,11 @@ class _Shortcut(torch.autograd.Function):
 _apply = unwrapped_apply(_Shortcut)
 
 
-def shortcut(mdp: TabularMDP, pi: Tensor, kernel: Kernel, by_definition: Definition, axes: int = 2) -> Tensor:
+def shortcut(
+    mdp: TabularMDP, pi: Tensor, entropy: float, kernel: Kernel, by_definition: Definition, axes: int = 2
+) -> Tensor:
     """The value of each policy in `pi`, which is on the CPU and has that many `axes` after its batch."""
     if pi.dtype == torch.float64:
-        return _apply(pi, (kernel, by_definition, axes, pi.requires_grad and torch.is_grad_enabled()))
+        return _apply(pi, (mdp, entropy, kernel, by_definition, axes, pi.requires_grad and torch.is_grad_enabled()))
     exact = checked(mdp, pi).reshape(pi.shape)  # its rounding may be past the kernel's tolerance
-    return shortcut(mdp, exact / exact.sum(-1, True), kernel, by_definition, axes).to(pi.dtype)
+    return shortcut(mdp, exact / exact.sum(-1, True), entropy, kernel, by_definition, axes).to(pi.dtype)

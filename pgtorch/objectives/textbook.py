@@ -13,11 +13,12 @@ import torch
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.threads import serial_blas, spread
 from pgtorch.checks import checked
-from pgtorch.entropy import entropies
+from pgtorch.entropy import entropy_bonus
 from pgtorch.errors import RunError
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.fused import to_gradient
 from pgtorch.objectives.iteration import MAX_ITERATIONS
+from pgtorch.objectives.shortcut import FirstOrder
 from pgtorch.solver.choice import Method, method_for
 from pgtorch.solver.iterative import RESIDUAL, pattern_of, solve_certified, try_to_solve
 from pgtorch.solver.krylov import Moves
@@ -40,11 +41,11 @@ def _dense_moves(mdp: TabularMDP) -> Array:
 class Solution:
     """`values` and `q` for one policy and, given `weights`, its `visits`."""
 
-    def __init__(self, mdp: TabularMDP, pi: Array, gamma: float, entropy: float, weights: Array | None = None) -> None:
+    def __init__(self, mdp: TabularMDP, pi: Array, gamma: float, bonus: Array, weights: Array | None = None) -> None:
         rewards, pi = mdp.mean_rewards, pi / np.einsum("sa->s", pi)[:, None]
         paid = np.einsum("sa,sa->s", pi, rewards)
-        if entropy:
-            paid += entropy * entropies(torch.from_numpy(pi)).numpy()
+        if len(bonus):
+            paid += bonus
         vectors = [paid] if weights is None else [paid, weights]
         solve = _by_dense_rows if method_for(mdp, 0.0) is Method.LAPACK else _by_sparse_rows
         following = solve(mdp, pi, gamma, vectors)
@@ -83,7 +84,7 @@ def _by_dense_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Array
 
     def iterate(first: int, stop: int) -> None:
         for k in range(first, stop):
-            solutions[k] = try_to_solve(chain, vectors[k], k == 1, 1 / (1 - gamma), (n // 40, n // 80))
+            solutions[k] = try_to_solve(chain, vectors[k], k == 1, 1 / (1 - gamma), (n // 40, n // 80, n // 80))
 
     def look_ahead(first: int, stop: int) -> None:
         np.matmul(moves[first:stop], vectors[0], out=following[first:stop])
@@ -99,40 +100,46 @@ def _by_dense_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Array
     return following
 
 
-def first_order(
-    mdp: TabularMDP, gamma: float, entropy: float, weights: Array, pi: Array, differentiate: bool
-) -> tuple[Array, Array]:
-    checked(mdp, torch.from_numpy(pi))
-    value, gradient = np.empty(len(pi)), np.empty(pi.shape)
-    for member, table in enumerate(pi):
+def _bonus(mdp: TabularMDP, entropy: float, pi: Array) -> Array:
+    return entropy_bonus(mdp, entropy, torch.from_numpy(pi)).numpy() if entropy else np.zeros(0)
+
+
+def first_order(mdp: TabularMDP, gamma: float, weights: Array, pi: Array, bonus: Array, found: FirstOrder) -> None:
+    differentiate = len(found.gradient) > 0
+    for member, table in enumerate(checked(mdp, torch.from_numpy(pi)).numpy()):
         start = weights[member % len(weights)]
-        solution = Solution(mdp, table, gamma, entropy, start if differentiate else None)
-        value[member], gradient[member] = (start * solution.values).sum(), solution.q
+        solution = Solution(mdp, table, gamma, bonus[member], start if differentiate else None)
+        found.value[member] = (start * solution.values).sum()
         if differentiate:
-            to_gradient(table, solution.visits, entropy, gradient[member])
-    return value, gradient * mdp.mask
+            found.gradient[member], found.by_bonus[member] = solution.q, solution.visits[: bonus.shape[1]]
+            to_gradient(table, solution.visits, found.gradient[member])
 
 
 def advantages(mdp: TabularMDP, gamma: float, entropy: float, pi: Array) -> Array:
     result = np.empty(pi.shape)
-    for member, table in enumerate(pi):
-        result[member] = Solution(mdp, table, gamma, entropy).q
-        to_gradient(table, np.ones(len(table)), 0.0, result[member])
+    for member, table in enumerate(pi / pi.sum(-1, keepdims=True)):
+        result[member] = Solution(mdp, table, gamma, _bonus(mdp, entropy, table)).q
+        to_gradient(table, np.ones(len(table)), result[member])
     return np.asarray(result * mdp.mask)
 
 
 def best_policy(mdp: TabularMDP, gamma: float, entropy: float) -> Array:
-    """Policy iteration, or its soft form, until no state gains more than the solver's own error."""
-    pi = mdp.mask / mdp.mask.sum(-1, keepdims=True)
+    """Policy iteration, or its soft form, until no state gains more than the solver's error in that state."""
+    pi, rewards = mdp.mask / mdp.mask.sum(-1, keepdims=True), mdp.table.reward
+    may_cancel = rewards.min() < 0 and (rewards.max() > 0 or entropy > 0)
+    in_size, seen = mdp.paying(np.abs(rewards)), set()
     for iteration in range(MAX_ITERATIONS):
-        solution = Solution(mdp, pi, gamma, entropy)
+        bonus = _bonus(mdp, entropy, pi)
+        solution = Solution(mdp, pi, gamma, bonus)
+        sizes = Solution(in_size, pi, gamma, bonus).values if may_cancel else np.abs(solution.values)
         q = np.where(mdp.mask, solution.q, -np.inf)
         top = q.max(-1, keepdims=True)
         greedy = np.exp((q - top) / entropy) if entropy else np.arange(mdp.n_actions) == q.argmax(-1)[:, None]
         rise = top[:, 0] + entropy * np.log(greedy.sum(-1)) - solution.values
-        better = rise > 10 * RESIDUAL * np.abs(solution.values).max()
+        better = (rise > 10 * RESIDUAL * (sizes + entropy) + 1e-290) & ~mdp.terminal_states()
         changed = better | bool(entropy or not iteration)  # a tie keeps its action, or it might go round for ever
         pi[changed] = greedy[changed] / greedy[changed].sum(-1, keepdims=True)
-        if iteration and not better.any():
+        if iteration and (not better.any() or hash(pi.tobytes()) in seen):  # only rounding brings a policy back
             return np.asarray(pi)
+        seen.add(hash(pi.tobytes()))
     raise RunError(f"policy iteration did not settle in {MAX_ITERATIONS:,} steps.")

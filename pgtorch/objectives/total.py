@@ -28,7 +28,6 @@ from pgtorch.objectives.discounted import Discounted
 from pgtorch.objectives.improvement import moves_of, prune
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.long_run import LongRun
-from pgtorch.objectives.protocol import Optimum
 from pgtorch.objectives.undiscounted import UndiscountedChain, freeze_zeros
 from pgtorch.solver.graph import adjacency, reach, reached
 from pgtorch.weights import fixed_weights
@@ -90,14 +89,14 @@ class Total(Discounted):
         values = torch.where((weights == 0) & values.isinf(), 0, values)
         return restore_batch(pi, (weights * values).sum(-1))
 
-    def optimum(self, mdp: TabularMDP) -> Optimum:
+    def best_policy(self, mdp: TabularMDP) -> Tensor:
         weighted = gathered(torch.as_tensor(fixed_weights(mdp, self.weights)))[0, 0] > 0
         allowed, actions = _defined_policies(mdp, weighted)
         policy = iterate(mdp, _Improving(1.0, self.weights, 0.0, allowed.any(-1)), allowed, actions)
         if self.entropy:
             _check_lingering(mdp, self.entropy, allowed, policy)
             policy = iterate_softly(mdp, _Improving(1.0, self.weights, self.entropy, allowed.any(-1)), allowed, policy)
-        return Optimum(float(self(mdp, policy)), policy)
+        return policy
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,11 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+
+_NUMPY: Any = np.random  # whose annotations leave out the global bit generator
 
 
 class GlobalChance:
@@ -17,14 +20,14 @@ class GlobalChance:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """The user's own generators are put back afterwards."""
-        users_numpy, users_python = np.random.get_bit_generator(), random.getstate()
-        np.random.set_bit_generator(self._numpy)
+        users_numpy, users_python = _NUMPY.get_bit_generator(), random.getstate()
+        _NUMPY.set_bit_generator(self._numpy)
         random.setstate(self._python)
         try:
             yield
         finally:
             self._python = random.getstate()
-            np.random.set_bit_generator(users_numpy)
+            _NUMPY.set_bit_generator(users_numpy)
             random.setstate(users_python)
 
 

@@ -149,3 +149,8 @@ def test_rare_rewards_raise_no_false_alarm(lake):
             estimator, metric = partial(pg.reinforce, episodes=5), pg.AverageValue(0.9)
             verdicts.append(pg.check_estimator(estimator, lake, uniform(lake), metric, samples=40, generator=generator))
     assert len(verdicts) > 30 and not any(verdict.biased for verdict in verdicts)
+
+
+@pytest.mark.filterwarnings("error")
+def test_drawing_from_the_global_generator_needs_no_warning():
+    assert not check(lambda mdp, pi, metric, generator: (1 + torch.randn(())) * metric(mdp, pi), 100).biased

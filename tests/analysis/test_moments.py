@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
+from pgtorch.analysis.audit import examine
+from pgtorch.analysis.variance import Recursion
 
 import oracle
 from support import close, from_rows, gradient, random_logits, random_mdp, uniform
@@ -141,3 +143,53 @@ def test_the_variance_is_that_of_the_model_at_the_call():
     moments = pg.reinforce_moments(mdp, uniform(mdp), pg.AverageValue(0.9), horizon=math.inf)
     rewards.data *= 10
     close(moments.total_variance, 0.5)
+
+
+def test_a_timed_policy_is_refused_in_the_continuing_task_whatever_came_before():
+    mdp, pi = from_rows([(0, 0, 1, 0, 1, True)], [1]), torch.ones(5, 1, 1, dtype=torch.float64)
+    close(pg.reinforce(mdp, pi, pg.FiniteHorizon(5, timed=True), episodes=1), 1)
+    with pytest.raises(pg.InputError, match="continuing task"):
+        pg.reinforce(mdp.continuing(), pi, pg.FiniteHorizon(5, timed=True), episodes=1)
+
+
+def test_a_terminal_state_earns_no_entropy_bonus(lake):
+    moments = pg.reinforce_moments(lake, random_logits(lake).softmax(-1), pg.AverageValue(0.9, 5, entropy=1))
+    close(moments.mean, 0)
+    close(moments.total_variance, 0)
+
+
+def test_a_variance_that_would_take_minutes_is_refused_before_any_step(monkeypatch):
+    mdp = random_mdp(0, 1000, 10, 1, ending=0.01)
+    moments = pg.reinforce_moments(mdp, uniform(mdp), pg.AverageValue(0.9), horizon=100)
+    monkeypatch.delattr(Recursion, "_step")
+    with pytest.raises(pg.InputError, match="shorter horizon"):
+        _ = moments.total_variance
+
+
+class Spread(torch.nn.Module):
+    """Each logit is the sum of 2,500 parameters, so each score is repeated that often."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = torch.nn.Parameter(torch.zeros(2, 2, 2500, dtype=torch.float64))
+
+    def forward(self):
+        return self.parts.sum(-1).softmax(-1)
+
+
+def test_the_moments_by_ten_thousand_parameters():
+    mdp, metric = random_mdp(0, 2), pg.AverageValue(0.9)
+    for options in ({"critic": [0.0, 0.0]}, {"critic": [1.0, 2.0]}):
+        table, spread = (pg.actor_critic_moments(mdp, pi, metric, **options) for pi in (uniform(mdp), Spread()))
+        close(spread.total_variance, 2500 * table.total_variance, rtol=1e-10)
+        close(spread.mean, table.mean[..., None])
+
+
+@pytest.mark.parametrize("metric", [pg.AverageValue(0.5), pg.AverageReward()])
+def test_the_audit_is_blind_to_a_reward_that_is_never_met(metric):
+    def finding(far):
+        mdp = from_rows([(s, a, 1, s, far if s else a, 0) for s, a in np.ndindex(2, 2)], [1, 0])
+        return examine("", mdp, uniform(mdp), metric, {"horizon": 1}, 100, torch.Generator().manual_seed(0))
+
+    assert finding(-1e120) == finding(0)
+    close(finding(-1e120).bias, 0.5 if isinstance(metric, pg.AverageValue) else 0)  # one step of 1 / (1 − γ)

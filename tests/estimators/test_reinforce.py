@@ -102,10 +102,12 @@ def test_a_restart_takes_no_step():
     close([pg.average_reward(mdp, right), pg.reinforce(mdp, right, pg.AverageReward(), episodes=3)], 1)
 
 
-def test_a_policy_that_never_ends_is_cut_and_reported():
+def test_a_policy_that_never_ends_needs_a_horizon():
     mdp, up, estimator = pg.make_mdp("CliffWalking-v1"), torch.eye(4).double()[[0] * 48], pg.Reinforce(episodes=2)
-    with pytest.warns(UserWarning, match="cut at the default horizon of 100,000"):
-        close(estimator(mdp, up, pg.AverageValue(1)), -100_000)
+    with pytest.raises(pg.InputError, match="cut at the default horizon of 100,000"):
+        estimator(mdp, up, pg.AverageValue(0.99999))
+    estimator.horizon = 50
+    close(estimator(mdp, up, pg.AverageValue(1)), -50)
     assert estimator.tally.cut == 1
 
 
@@ -113,9 +115,9 @@ def test_the_default_horizon_leaves_a_negligible_tail():
     assert 0.9 ** default_horizon(pg.AverageValue(0.9)) <= 1e-8 < 0.9 ** (default_horizon(pg.AverageValue(0.9)) - 1)
 
 
-def test_several_classes_are_warned_of():
+def test_several_classes_are_refused():
     mdp = from_rows([(s, a, 1, s or a + 1, s, 0) for s in range(3) for a in range(2)], [1, 0, 0])
-    with pytest.warns(UserWarning, match="closed classes"):
+    with pytest.raises(pg.InputError, match="closed classes"):
         pg.reinforce(mdp, uniform(mdp), pg.AverageReward(), episodes=1)
 
 
