@@ -1,12 +1,15 @@
 """What every command shares: flags, clear errors, and a terminal that shows users' text as text."""
 
+import _thread
 import atexit
+import codecs
 import functools
 import gc
 import os
 import re
 import shlex
 import sys
+import threading
 import time
 import warnings
 from collections import Counter
@@ -19,6 +22,7 @@ import tyro
 from pgtorch.errors import InputError, RunError, printable
 
 Options = TypeVar("Options")
+_PLAIN = dict(zip("↑→↓←○−ᵗ", "^>v<o-t", strict=True)) | {"γ": "gamma", "λ": "lambda", "β": "beta", "∞": "inf"}
 
 
 def quoted(path: object) -> str:
@@ -82,6 +86,33 @@ def loading() -> Iterator[None]:
         gc.enable()
 
 
+def _in_plain_letters(error: Any) -> tuple[str, int]:
+    """For a terminal that lacks a symbol."""
+    symbol = error.object[error.start]
+    return _PLAIN.get(symbol) or symbol.encode("ascii", "backslashreplace").decode(), error.start + 1
+
+
+codecs.register_error("pgtorch", _in_plain_letters)
+
+
+@contextmanager
+def _interrupts_kept() -> Iterator[None]:
+    """Python drops a Ctrl-C that arrives while C has called back, as LLVM does to load a kernel. So send it again."""
+    before = sys.unraisablehook
+
+    def hook(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        else:
+            before(dropped)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = before
+
+
 def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[..., int]:
     """Make `main(arguments)`: it returns 2 for bad input and 1 for a run that fails, with a message."""
 
@@ -92,9 +123,9 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
             sys.path.append(os.getcwd())
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
-                stream.reconfigure(errors="backslashreplace")
+                stream.reconfigure(errors="pgtorch")
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _interrupts_kept():
                 warn_once = functools.cache(lambda text: tell(f"warning: {text}"))
                 warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
                 return body(arguments) or 0

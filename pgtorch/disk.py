@@ -3,11 +3,15 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from pgtorch.errors import InputError
+from filelock import FileLock, Timeout
+
+from pgtorch.errors import InputError, printable
+
+_LOCK = ".lock"
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -66,3 +70,27 @@ def append(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`. The system lets go of the lock even if the process is killed."""
+    lock = FileLock(folder / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another process is writing to {folder}.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / _LOCK).unlink()
+        lock.release()
+
+
+def as_cell(value: object) -> object:
+    """A spreadsheet must not take text for a formula, or for the end of a row."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value).replace("\n", "\\n")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "'")) else text

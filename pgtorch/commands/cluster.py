@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pgtorch.commands import jobs
+from pgtorch.disk import locked
 from pgtorch.envs.readers.sources import is_file, open_world
 from pgtorch.errors import InputError
-from pgtorch.records.folder import locked
 from pgtorch.records.settings import PART_SETTINGS
 
 

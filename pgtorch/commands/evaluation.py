@@ -25,6 +25,7 @@ from pgtorch.experiments.saved import trained_policy, world_of
 from pgtorch.metrics import AverageReward, AverageValue
 from pgtorch.objectives.finite_horizon import MAX_TIME_LIMIT, FiniteHorizon
 from pgtorch.records.settings import Settings
+from pgtorch.sampling.global_chance import seeded_globals
 
 _LONGEST_DEFAULT, _FRAMES = 5000, 200
 
@@ -143,9 +144,10 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
         raise InputError(f"--gif must name a .gif file in a folder that exists, not {gif}.")
     saved, pi = trained_policy(run)
     settings, world = saved.config, world_of(run, saved.config, real=True)
-    if gif is not None:
-        _save_gif(world, pi, seed, gif)
-    trial, notes = _Trial(settings, world, pi, episodes, horizon, seed), [world.note] if world.note else []
+    with seeded_globals(seed):
+        trial, notes = _Trial(settings, world, pi, episodes, horizon, seed), [world.note] if world.note else []
+        if gif is not None:
+            _save_gif(world, pi, seed, gif)
     if trial.long_run:
         say(f"{settings.env}: reward per step, over {episodes:,} trajectories of {trial.horizon:,} steps with restarts")
     else:

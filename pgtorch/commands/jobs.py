@@ -17,6 +17,7 @@ from pgtorch.envs.readers.sources import World, open_world
 from pgtorch.errors import InputError, RunError
 from pgtorch.experiments.overriding import with_own_defaults
 from pgtorch.experiments.parts import build, resolve
+from pgtorch.experiments.plugins import code_digest
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world
 from pgtorch.experiments.study import Combination
@@ -73,6 +74,8 @@ def _check_same(path: Path, settings: Settings, world: World) -> None:
     differing = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
     if not differing and world.mdp is not None and not _was_trained_in(path, settings, world, world.mdp):
         differing.append("world")
+    if not differing and (folder.read_summary(path) or {}).get("code") not in (None, code_digest(settings)):
+        differing.append("version of your module")
     if differing:
         raise InputError(f"{path} holds a run with another {differing[0]}. Choose another --out.")
 
@@ -93,9 +96,7 @@ def run(runs: Runs, stop: StopRequest, shipped: TabularMDP | None = None) -> Out
             settings = next(iter(runs.values()))
             world = World.of(shipped, settings.env_kwargs) if shipped else open_world(settings.env, settings.env_kwargs)
             for path, each in runs.items():
-                if not (path / folder.CONFIG).exists():
-                    (path / folder.WORLD).unlink(missing_ok=True)  # from a start that was killed
-                    folder.create(path, each, world)
+                folder.create_once(path, each, world)
             for _ in train(runs, world, best_value(settings, world), stop):
                 pass
         return {path: folder.read_summary(path) or {} for path in runs}

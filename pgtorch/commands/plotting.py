@@ -1,5 +1,6 @@
 """Learning curves from run folders."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,8 +17,8 @@ from pgtorch.commands.intervals import half_width
 from pgtorch.errors import InputError, printable
 from pgtorch.experiments.study import spelt
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure, shorten_ticks
-from pgtorch.records.folder import CONFIG, read_config, read_metrics
-from pgtorch.records.settings import check_key
+from pgtorch.records.folder import CONFIG, read_config, read_metrics, read_summary, read_world
+from pgtorch.records.settings import EXTERNAL, check_key
 
 _DASHES = ("-", "--", ":", "-.")
 _NAMES = {"update": "Updates", "env_steps": "Environment steps", "gap": "Gap to the optimum"}
@@ -40,13 +41,32 @@ class Curve(NamedTuple):
     units: int
 
 
+def _settings_of(folder: Path, versions: dict[str, list[Any]]) -> dict[str, Any]:
+    """A run's settings, and what else tells it from others that have the same.
+
+    That is its `version`, if the world or a user's module was edited in between, or for a user's own loop its folder.
+    """
+    settings, summary = read_config(folder).flat(), read_summary(folder) or {}
+    if settings["optimizer"] == EXTERNAL:
+        seed = re.fullmatch(r"seed-(\d+)", folder.name)
+        settings |= {"run": str(folder.parent if seed else folder), "seed": int(seed[1]) if seed else 0}
+    world = summary.get("world") or ((mdp := read_world(folder)) and mdp.fingerprint())
+    version = world, summary.get("code")
+    known = versions[spelt(settings | {"seed": 0})]
+    same = [
+        k for k, other in enumerate(known) if all(a == b or not (a and b) for a, b in zip(version, other, strict=True))
+    ]
+    known += [] if same else [version]
+    return settings | {"version": same[0] + 1 if same else len(known)}
+
+
 def read_traces(roots: Sequence[Path], x: str, y: str, relative: bool) -> list[Trace]:
     folders: dict[Path, Path] = {}
     for root in roots:
         if not (found := sorted(config.parent for config in root.rglob(CONFIG))):
             raise InputError(f"{root} holds no run.")
         folders |= {folder.resolve(): folder for folder in found}
-    traces, columns = [], dict[str, Any]()
+    traces, columns, versions = [], dict[str, Any](), defaultdict[str, list[Any]](list)
     for folder in folders.values():
         history = read_metrics(folder)
         columns |= history
@@ -54,7 +74,7 @@ def read_traces(roots: Sequence[Path], x: str, y: str, relative: bool) -> list[T
             if relative and not abs(values[0]) > 0:
                 raise InputError(f"{y} starts at {values[0]:g} in {folder}, so --relative cannot divide by it.")
             values = values / abs(values[0]) if relative else values
-            traces.append(Trace(read_config(folder).flat(), history["update"], history[x], values))
+            traces.append(Trace(_settings_of(folder, versions), history["update"], history[x], values))
     if not traces:
         check_key(y, columns or [y], "logged value")
         raise InputError(f"none of these runs has logged {y}." + " With no model, try --y estimate." * (y == "gap"))

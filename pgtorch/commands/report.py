@@ -64,7 +64,9 @@ def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
         warnings.warn("every step pays the same, so this metric cannot tell policies apart.", stacklevel=1)
     elif returns.long_run and mdp.terminated[alive[mdp.state]].any():
         # Look for a way to earn the best rate at every step, from the start, and never finish.
-        idle = (rewards >= best / returns.scale - 1e-12 * np.abs(rewards).max()) & (mdp.expected(mdp.terminated) == 0)
+        idle = (rewards >= best / returns.scale - 1e-12 * mdp.expected(np.abs(mdp.table.reward))) & (
+            mdp.expected(mdp.terminated) == 0
+        )
         idle &= mdp.mask
         prune(moves_of(mdp), idle)
         if idle[initial > 0].any(-1).all():
@@ -106,7 +108,7 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     summaries = [read_summary(path) or {} for path in runs]
     if len(runs) == 1 and settings.record == "full" and world.mdp is not None:
         pi = stored_policy(checkpoint.load(first / CHECKPOINT))().detach().double()
-        lines += _policy_lines(world.mdp, pi, settings.gamma)
+        lines += _policy_lines(world.mdp, pi, settings.gamma, settings.time_limit)
 
     def result(key: str, form: str, remark: str = "") -> str:
         values = [summary.get(key, 0.0) for summary in summaries]
@@ -135,29 +137,30 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     return "\n".join(lines)
 
 
-def _policy_lines(mdp: TabularMDP, pi: Tensor, gamma: float) -> list[str]:
+def _policy_lines(mdp: TabularMDP, pi: Tensor, gamma: float, time_limit: int | None) -> list[str]:
     """The likeliest action and the value of each state; on a grid, side by side if they fit."""
     from pgtorch.figures.policy import brief, values_or_nan
 
+    terms = f"gamma {gamma:.12g}" + (f", within {time_limit:,} steps" if time_limit else "")
     if pi.ndim > 2:
         return [f"The policy is drawn at a few steps in {PICTURE}.", ""]
     if mdp.grid is None and mdp.n_states <= _MAX_ROWS:
         states, actions = mdp.state_names or range(mdp.n_states), mdp.action_names or range(mdp.n_actions)
-        values, acting = values_or_nan(mdp, pi, gamma), np.flatnonzero(~mdp.terminal_states())
+        values, acting = values_or_nan(mdp, pi, gamma, time_limit), np.flatnonzero(~mdp.terminal_states())
         rows = [
             [str(states[s]), str(actions[pi[s].argmax()]), f"{pi[s].max():.0%}", f"{values[s]:z.6g}"] for s in acting
         ]
-        header = [mdp.captions[0], f"likeliest {mdp.captions[1]}", "chance", f"value (gamma {gamma:.12g})"]
+        header = [mdp.captions[0], f"likeliest {mdp.captions[1]}", "chance", f"value ({terms})"]
         return [table(header, rows), ""]
     if mdp.grid is None or len(mdp.grid.rows) > _MAX_ROWS or len(mdp.grid.rows[0]) > _MAX_COLUMNS:
         return [f"The policy and its values are drawn in {PICTURE}.", ""]
-    cells, values = mdp.grid.cells(), values_or_nan(mdp, pi, gamma)
+    cells, values = mdp.grid.cells(), values_or_nan(mdp, pi, gamma, time_limit)
     arrows, numbers = cells.copy(), cells.astype(object)
     arrows[cells != "#"] = [_ARROWS.get(mdp.grid.moves[action], "?") for action in pi.argmax(-1)]
     numbers[cells != "#"] = [brief(value, np.abs(values).max()) for value in values]
     width = max(map(len, numbers.ravel()))
     left = ["Policy", *(" ".join(row) for row in np.where(np.isin(cells, ["G", "H"]), cells, arrows))]
-    right = [f"Values (gamma {gamma:.12g})", *(" ".join(cell.rjust(width) for cell in row) for row in numbers)]
+    right = [f"Values ({terms})", *(" ".join(cell.rjust(width) for cell in row) for row in numbers)]
     if len(left[1]) + len(right[1]) + 4 <= _LINE:
         return [f"{a:{max(6, len(left[1]))}}    {b}" for a, b in zip(left, right, strict=True)] + [""]
     return [*left, "", *(right if len(right[1]) <= _LINE else [f"The values are drawn in {PICTURE}."]), ""]

@@ -21,8 +21,8 @@ import psutil
 from pgtorch.cli import prepare_process, progress_bar, quoted, say, table, tell
 from pgtorch.commands.intervals import half_width
 from pgtorch.commands.stopping import StopRequest, handling_signals, stop_requests
-from pgtorch.disk import publish
-from pgtorch.errors import InputError, RunError, check_count, printable
+from pgtorch.disk import as_cell, locked, publish
+from pgtorch.errors import InputError, RunError, check_count
 from pgtorch.experiments.study import Combination, read_study, spelt
 
 _BATCH, _SHOWN = 64, 40
@@ -60,6 +60,18 @@ def sweep(study: Path, out: Path, workers: int | None, scheduler: str | None, re
         raise InputError(f"{out} is a file, and a study needs a folder.")
     total = sum(len(combination.seeds) for combination in combinations)
     workers = min(total, joblib.cpu_count() if workers is None else check_count("workers", workers))
+    made = [folder for folder in (out, *out.parents) if not folder.exists()]
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with locked(out):
+            return _sweep(study, combinations, out, workers, scheduler)
+    finally:
+        with suppress(OSError):  # only while they are empty
+            for folder in made:
+                folder.rmdir()
+
+
+def _sweep(study: Path, combinations: list[Combination], out: Path, workers: int, scheduler: str | None) -> int:
     stop = StopRequest()
     with tempfile.TemporaryDirectory() as scratch:
         halted = _Switch(Path(scratch, "running"), os.getpid())
@@ -137,30 +149,21 @@ def _carry_out(
     return outcomes
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet must not take text for a formula, or for the end of a row."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value).replace("\n", "\\n")
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
 def _sum_up(combinations: list[Combination], outcomes: dict[Path, Any], out: Path) -> int:
     axes, text, rows = list(combinations[0].axes), io.StringIO(), []
     shared = [name for name in _RESULTS if name not in axes]
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*map(_cell, axes), "seed", *shared, "error", "folder"])
+    writer.writerow([*map(as_cell, axes), "seed", *shared, "error", "folder"])
     for combination in combinations:
         runs = combination.runs(out)
         values = [spelt(value) if isinstance(value, list | dict) else value for value in combination.axes.values()]
         for path, settings in runs.items():
             summary, error = ({}, outcomes[path]) if isinstance(outcomes[path], str) else (outcomes[path], "")
             place = path.relative_to(out).as_posix()
-            writer.writerow(map(_cell, [*values, settings.seed, *map(summary.get, shared), error, place]))
+            writer.writerow(map(as_cell, [*values, settings.seed, *map(summary.get, shared), error, place]))
         done = [outcomes[path] for path in runs if isinstance(outcomes[path], dict)]
         objective = _mean(done, "objective") or _mean(done, "estimate")
         rows.append([*map(spelt, values), f"{len(done)}/{len(runs)}", objective, _mean(done, "gap")])
-    out.mkdir(parents=True, exist_ok=True)
     publish(out / "results.csv", text.getvalue().encode())
     say("\n" + table([*axes, "runs", "objective (95% interval)", "gap"], rows[:_SHOWN]))
     if len(rows) > _SHOWN:

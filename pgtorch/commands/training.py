@@ -51,14 +51,22 @@ def start(settings: Settings, flags: dict[str, Any], config: Path | None, out: P
         out = out or folder.fresh_folder(f"{Path(settings.env).stem}-{settings.metric}-{settings.gradient}")
         own = range(settings.seed, settings.seed + (seeds or 0))
         runs = {out / f"seed-{seed}": replace(settings, seed=seed) for seed in own} or {out: settings}
-        for path, each in runs.items():
-            folder.create(path, each, world)
+        if seeds:
+            folder.create_seeds(out, settings, own, world)
+        else:
+            folder.create(out, settings, world)
     except OSError as error:
         raise InputError(f"cannot start a run in {out or 'runs'}: {error.strerror}.") from None
     return _follow(runs, world, best, out)
 
 
 def resume(out: Path, updates: int | None) -> int:
+    if pending := folder.read_pending(out):
+        settings, wanted = pending
+        first = out / f"seed-{wanted[0]}"
+        is_begun = (first / folder.CONFIG).exists()
+        world = world_of(first, settings, real=False) if is_begun else open_world(settings.env, settings.env_kwargs)
+        folder.create_seeds(out, settings, wanted, world)
     seeds = [] if (out / folder.CONFIG).exists() else [path.parent for path in out.glob(f"seed-*/{folder.CONFIG}")]
     runs = dict(sorted(((path, folder.read_config(path)) for path in seeds or [out]), key=lambda run: run[1].seed))
     updates = max(settings.updates for settings in runs.values()) if updates is None else updates

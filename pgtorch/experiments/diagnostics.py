@@ -23,6 +23,8 @@ from pgtorch.solver.choice import is_long_run_cheap
 Row: TypeAlias = dict[str, Any]
 #: The exact objective and its gradient, against which an estimate is judged.
 Truth: TypeAlias = tuple[float, Array]
+_OUR_COLUMNS = {"update", "env_steps", "objective", "gap", "average_value", "average_reward", "entropy", "estimate"}
+_OUR_COLUMNS |= {"gradient_norm", "gradient_cosine", "gradient_error"}
 
 
 def _or_none(metric: Objective, mdp: TabularMDP, pis: Tensor) -> list[Any]:
@@ -74,8 +76,15 @@ def rows_of(
             true, true_size = truth[1], norm(truth[1])
             row["gradient_cosine"] = float((gradient / size * true / true_size).sum()) if size and true_size else 0.0
             row["gradient_error"] = float(norm(gradient - true) / true_size) if true_size else None
-        row |= {name: _number(value) for name, value in record.logged.items() if row.get(name) is None}
+        check_logged(record)
+        row |= {name: _number(value) for name, value in record.logged.items()}
     return rows
+
+
+def check_logged(record: Record) -> None:
+    for name in record.logged:
+        if not isinstance(name, str) or not name.isprintable() or not name or name in _OUR_COLUMNS:
+            raise InputError(f"a logged value cannot be named {name!r}. Use plain text that is no column of the run's.")
 
 
 def _number(value: Any) -> float | None:

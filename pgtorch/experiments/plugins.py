@@ -1,13 +1,18 @@
 """Users' own parts, named as module:name."""
 
+import ast
 import copy
 import functools
+import hashlib
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from pgtorch.errors import InputError
+from pgtorch.records.settings import PART_SETTINGS, Settings
 
 
 def load(reference: str) -> Any:
@@ -19,6 +24,16 @@ def load(reference: str) -> Any:
     if not callable(loaded):
         raise InputError(f"{reference} must be a function or a class, not {type(loaded).__name__}.")
     return loaded
+
+
+def code_digest(settings: Settings) -> str | None:
+    """A digest of the user's own modules that a run's parts come from. Comments and layout do not count."""
+    references = [getattr(settings, name) for name in PART_SETTINGS]
+    names = {own.partition(":")[0].removesuffix(".py").replace("/", ".") for own in references if ":" in own}
+    modules = [sys.modules.get(name) for name in sorted(names) if name.partition(".")[0] not in ("pgtorch", "torch")]
+    files = [Path(file) for module in modules if (file := getattr(module, "__file__", None) or "").endswith(".py")]
+    code = "".join(ast.unparse(ast.parse(file.read_bytes())) for file in files if file.exists())
+    return hashlib.sha256(code.encode()).hexdigest() if code else None
 
 
 def accepted(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from pgtorch.checks import check_mdp, one_policy
+from pgtorch.disk import locked
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, check_count
 from pgtorch.experiments.diagnostics import policy_columns
@@ -64,7 +65,7 @@ class Recorder:
         check_mdp(mdp)
         check_objective(metric)
         self._path, self._mdp, self._metric = Path(folder), mdp.snapshot(), metric
-        self._best = optimum(self._mdp, metric).value if knows(metric, "optimum") else None
+        self._best = float(optimum(self._mdp, metric).value) if knows(metric, "optimum") else None
         self._writer: RunWriter | None = None
         self._update, self._env_steps, self._saved = -1, 0, -np.inf
 
@@ -73,7 +74,7 @@ class Recorder:
         files.check_unused(self._path)
         files.create(self._path, settings, world)
         self._lock = ExitStack()
-        self._lock.enter_context(files.locked(self._path))
+        self._lock.enter_context(locked(self._path))
         self._writer = RunWriter(self._path, settings, world)
         return self
 
@@ -107,3 +108,6 @@ class Recorder:
                 self._save(writer)
                 if error is None:
                     writer.finish(self._pi, self._best)
+            else:  # nothing was logged, so leave nothing in the way of another try
+                for name in (files.CONFIG, files.WORLD):
+                    (self._path / name).unlink(missing_ok=True)

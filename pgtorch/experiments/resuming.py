@@ -1,16 +1,20 @@
 """A learner's state in a checkpoint, and the checks before a run goes on from one."""
 
-import inspect
-import warnings
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pgtorch._runtime.watch import Watch
 from pgtorch.agents.learner import Learner
+from pgtorch.agents.loop import learn
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
+from pgtorch.experiments.parts import build_learner
+from pgtorch.experiments.plugins import code_digest
 from pgtorch.experiments.writer import fingerprint
+from pgtorch.mdp import TabularMDP
 from pgtorch.records import checkpoint, folder
 from pgtorch.records.settings import Settings
 
@@ -38,6 +42,8 @@ def restore(learner: Learner, path: Path, settings: Settings, world: World, best
         raise InputError(f"{path} has already made {updates:,} updates, more than {settings.updates:,}.")
     if state.get("world", fingerprint(world)) != fingerprint(world):
         raise folder.another_world(path)
+    if updates:
+        _check_state_is_saved(path, settings, world)
 
     assert isinstance(learner.generator, torch.Generator)
     learner.env_steps = state["env_steps"]
@@ -52,8 +58,8 @@ def restore(learner: Learner, path: Path, settings: Settings, world: World, best
                 raise InputError(
                     f"{path} no longer fits its {setting} {reference}, or its {folder.WORLD}: {cause}"
                 ) from None
-        elif updates and ":" in reference and not inspect.isroutine(getattr(part, "func", part)):
-            warnings.warn(f"{reference} has no state_dict, so any state of its own starts afresh.", stacklevel=1)
+    if updates and state.get("code") not in (None, code_digest(settings)):
+        raise InputError(f"your module has been edited since {path} was trained. Undo that, or start a new run.")
 
     def objective() -> float:
         return learner.metric(world.mdp, learner.policy()).item()
@@ -61,3 +67,20 @@ def restore(learner: Learner, path: Path, settings: Settings, world: World, best
     if "world" not in state and not folder.history_fits(path, best, updates, objective):
         raise folder.another_world(path)
     return updates
+
+
+def _check_state_is_saved(path: Path, settings: Settings, world: World) -> None:
+    """Refuse a part that has no `state_dict`, if two updates of a trial run change it."""
+    trial = build_learner(settings, world)
+    own = {getattr(settings, setting): getattr(trial, name) for name, setting in _PARTS.items()}
+    unsaved = {name: part for name, part in own.items() if ":" in name and not hasattr(part, "state_dict")}
+    if not unsaved:
+        return
+    before = Watch(unsaved, (TabularMDP,)).contents()
+    deque(learn(world.mdp, [trial], 0, 2), 0)
+    after = Watch(unsaved, (TabularMDP,)).contents()
+    if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+        raise InputError(
+            f"{changed[0]} changes as it trains, and is in no checkpoint, so {path} would go on as another run. "
+            "Give that part `state_dict` and `load_state_dict`, and start again."
+        )

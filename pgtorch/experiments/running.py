@@ -14,9 +14,10 @@ from pgtorch._runtime.threads import serial_torch
 from pgtorch.agents.learner import Learner, check_finite
 from pgtorch.agents.loop import learn, measure
 from pgtorch.agents.record import Record
+from pgtorch.disk import locked
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, RunError
-from pgtorch.experiments.diagnostics import Row, Truth, rows_of, truth_of
+from pgtorch.experiments.diagnostics import Row, Truth, check_logged, rows_of, truth_of
 from pgtorch.experiments.parts import build, build_learner, resolve, seeded
 from pgtorch.experiments.resuming import restore, state_of
 from pgtorch.experiments.writer import RunWriter, is_pictured
@@ -45,6 +46,7 @@ def dry_run(settings: Settings, world: World, seeds: int) -> Settings:
     ((record,),) = learn(world.mdp, [learner], 0, 1)
     if record.pi.shape[-2:] != world.shape or (record.objective.numel() > 1 and record.pi.ndim > 2):
         raise InputError(f"the policy must give pi of shape {list(world.shape)}, not {list(record.pi.shape)}.")
+    check_logged(record)
     checkpoint.encode(state := state_of(learner, settings))
     built_in = not any(":" in getattr(settings, name) for name in PART_SETTINGS)
     if seeds > 1 and built_in and torch.equal(state["generator"], seeded(settings.seed).get_state()):
@@ -53,6 +55,7 @@ def dry_run(settings: Settings, world: World, seeds: int) -> Settings:
 
 
 @serial_torch()
+@torch.no_grad()
 def best_value(settings: Settings, world: World) -> float | None:
     metric = build(settings, "metric")
     return optimum(world.mdp, metric).value if world.mdp and knows(metric, "optimum") else None
@@ -75,7 +78,7 @@ def train(
                 # Seeds that were killed between two of their checkpoints are at different updates.
                 groups: dict[int, _Group] = {}
                 for path, settings in items[index : index + size]:
-                    locks.enter_context(folder.locked(path))
+                    locks.enter_context(locked(path))
                     learner = build_learner(settings, world)
                     first = restore(learner, path, settings, world, best)
                     group = groups.setdefault(first, _Group(settings, world, best, first))

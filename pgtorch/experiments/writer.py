@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pgtorch.disk import publish
 from pgtorch.envs.readers.sources import World
+from pgtorch.experiments.plugins import code_digest
 from pgtorch.mdp import TabularMDP
 from pgtorch.records import checkpoint, folder
 from pgtorch.records.settings import Settings
@@ -26,6 +27,7 @@ class RunWriter:
 
     def __init__(self, path: Path, settings: Settings, world: World, first_update: int = 0) -> None:
         self.path, self.settings, self.world = path, settings, world
+        self.code = code_digest(settings)
         self.metrics, self.dashboard = folder.MetricsFile(path, first_update), None
         if settings.record == "full":
             from pgtorch.records.dashboard import Dashboard  # light runs need not import TensorBoard
@@ -52,7 +54,7 @@ class RunWriter:
         from pgtorch.records.dashboard import png
 
         with matplotlib.style.context("default"):  # the panels are cut at fixed places, whatever a matplotlibrc says
-            picture = pixels(plot_policy(self.world.mdp, pi, self.settings.gamma))
+            picture = pixels(plot_policy(self.world.mdp, pi, self.settings.gamma, time_limit=self.settings.time_limit))
         self.dashboard.add_picture(update, picture, 1 if self.world.mdp is None or pi.ndim > 2 else 3)
         if final:
             publish(self.path / folder.PICTURE, png(picture))
@@ -67,7 +69,7 @@ class RunWriter:
         self.flush()
         if self.dashboard:
             about = {"updates": updates, "settings": self.settings.stored(), "world": fingerprint(self.world)}
-            checkpoint.save(self.path / folder.CHECKPOINT, about | state)
+            checkpoint.save(self.path / folder.CHECKPOINT, about | {"code": self.code} | state)
 
     def finish(self, pi: Tensor, best: float | None) -> None:
         """End the run at the row last logged, which is about `pi`."""
@@ -79,4 +81,5 @@ class RunWriter:
         results = {"updates": row["update"], "env_steps": row["env_steps"], "objective": row["objective"]}
         results |= {"optimum": best, "gap": row["gap"]}
         extras = {"estimate": row.get("estimate"), "note": self.world.note or None, "world": fingerprint(self.world)}
+        extras["code"] = self.code
         folder.write_summary(self.path, results | {key: value for key, value in extras.items() if value is not None})

@@ -22,6 +22,7 @@ from pgtorch.errors import InputError, check_number, printable
 from pgtorch.figures.routes import draw_routes
 from pgtorch.figures.style import PALETTE, ShownFigure, shorten_ticks
 from pgtorch.mdp import Grid, TabularMDP
+from pgtorch.objectives.finite_horizon import FiniteHorizon
 from pgtorch.solver.choice import is_long_run_cheap
 from pgtorch.values import state_values, stationary_distribution
 
@@ -31,8 +32,10 @@ _ARROW = np.array([(0, -0.07), (0.6, -0.07), (0.55, -0.24), (1, 0), (0.55, 0.24)
 _DISC = 0.4 * np.stack([np.cos(angles := np.linspace(0, 2 * np.pi, 16)), np.sin(angles)], -1)
 
 
-def values_or_nan(mdp: TabularMDP, pi: Tensor, gamma: float) -> Array:
+def values_or_nan(mdp: TabularMDP, pi: Tensor, gamma: float, time_limit: int | None = None) -> Array:
     """v_π, or NaN if γ = 1 leaves some state without one. As a batch, it needs no more kernels than an optimum."""
+    if time_limit:
+        return FiniteHorizon(time_limit, gamma).first_values(mdp, pi[None, None], np.zeros(mdp.n_states))[0].numpy()
     try:
         return state_values(mdp, pi[None], gamma)[0].numpy()
     except InputError:
@@ -66,10 +69,11 @@ class _Panels:
             bar.locator = MaxNLocator(4)
 
 
-def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figure:
+def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9, *, time_limit: int | None = None) -> Figure:
     """The action probabilities, v_π at `gamma`, and d_π: on the grid if the world is one, otherwise as charts.
 
-    With no MDP it shows the probabilities alone. A timed policy [T, S, A] is shown at a few of its steps.
+    With no MDP it shows the probabilities alone. A timed policy [T, S, A] is shown at a few of its steps. With a
+    `time_limit`, the values count only that many steps.
     """
     gamma, grid, pi = check_number("gamma", gamma, 0, 1), mdp.grid if mdp else None, as_tensor(pi).detach().cpu()
     tables = {"Policy π(a|s)": pi}
@@ -87,12 +91,12 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9) -> Figur
     if mdp is None or alone:
         return panels.figure
     pi = one_policy(mdp, pi)
-    values = values_or_nan(mdp, pi, gamma)
+    values = values_or_nan(mdp, pi, gamma, time_limit)
     shares = np.full(mdp.n_states, np.nan)
     if is_long_run_cheap(mdp):
         shares = stationary_distribution(mdp, pi[None])[0].numpy()
     for index, title, numbers, excuse in (
-        (1, f"Value v(s), γ = {gamma:.12g}", values, "undefined"),
+        (1, f"Value v(s), γ = {gamma:.12g}" + (f", {time_limit:,} steps" if time_limit else ""), values, "undefined"),
         (2, "Share of time d(s)", shares, "too costly"),
     ):
         axes = panels.add(index, f"{title}: {excuse}" if np.isnan(numbers).all() else title, has_bar=False)

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pgtorch.disk import replacing
+from pgtorch.disk import latest, publish
 from pgtorch.errors import InputError
 
 FORMAT = 1
@@ -47,14 +47,12 @@ def encode(state: dict[str, Any]) -> bytes:
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
-    content = encode(state)
-    with replacing(path) as file:
-        file.write(content)
+    publish(path, encode(state))
 
 
 def load(path: Path) -> dict[str, Any]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(latest(path), "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         check_format(metadata["format"], path)

@@ -8,19 +8,20 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import tomllib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tomli_w
-from filelock import FileLock, Timeout
 
 from pgtorch import __version__
 from pgtorch._runtime.compiled import Array
-from pgtorch.disk import latest, publish, read_text, replacing
+from pgtorch.disk import as_cell, latest, locked, publish, read_text, replacing
 from pgtorch.envs.readers.files import read_arrays, save_mdp
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
@@ -30,7 +31,8 @@ from pgtorch.records.settings import Settings, read_settings
 
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.csv", "summary.json"
 CHECKPOINT, PICTURE, WORLD = "checkpoint.safetensors", "policy.png", "world.npz"
-_LOCK = ".lock"
+#: Lists the seeds of a folder while their own folders are still being made.
+PENDING = "pending-seeds.json"
 
 
 def fresh_folder(label: str) -> Path:
@@ -55,22 +57,6 @@ def check_unused(folder: Path) -> None:
             raise InputError(f"{folder} already holds a run, or a file named {name}. Choose another --out.")
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the only writer of `folder`. The system lets go of the lock even if the process is killed."""
-    lock = FileLock(folder / _LOCK, timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"another process is writing to {folder}.") from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            (folder / _LOCK).unlink()
-        lock.release()
-
-
 def create(folder: Path, settings: Settings, world: World) -> None:
     """Start a run's folder. From the moment it has `config.toml`, it can be resumed."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -79,6 +65,31 @@ def create(folder: Path, settings: Settings, world: World) -> None:
         if settings.record == "full" and world.mdp is not None:
             save_mdp(world.mdp, folder / WORLD)
         write_config(folder, settings)
+
+
+def create_once(folder: Path, settings: Settings, world: World) -> None:
+    """`create`, unless that has been done."""
+    if not (folder / CONFIG).exists():
+        (folder / WORLD).unlink(missing_ok=True)  # from a start that was killed
+        create(folder, settings, world)
+
+
+def create_seeds(folder: Path, settings: Settings, seeds: range, world: World) -> None:
+    """A run's folder for each seed. If that is cut short, `read_pending` says what was meant."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / PENDING) as file:
+        file.write(json.dumps({"seeds": len(seeds), "config": config_text(settings).decode()}).encode())
+    for seed in seeds:
+        create_once(folder / f"seed-{seed}", replace(settings, seed=seed), world)
+    (folder / PENDING).unlink()
+
+
+def read_pending(folder: Path) -> tuple[Settings, range] | None:
+    if not (folder / PENDING).is_file():
+        return None
+    pending = json.loads((folder / PENDING).read_bytes())
+    settings = Settings().changed(tomllib.loads(pending["config"]))
+    return settings, range(settings.seed, settings.seed + pending["seeds"])
 
 
 def config_text(settings: Settings) -> bytes:
@@ -149,8 +160,7 @@ class MetricsFile:
     """`metrics.csv`. Rows from `first_update` on are dropped: a killed run may have logged past its checkpoint."""
 
     def __init__(self, folder: Path, first_update: int) -> None:
-        self._path, self._text = folder / METRICS, io.StringIO()
-        self._writer: csv.DictWriter[str] | None = None
+        self._path, self._rows = folder / METRICS, list[dict[str, Any]]()
         if first_update:
             history, update = read_metrics(folder), 0
             for row in zip(*(column.tolist() for column in history.values()), strict=True):
@@ -165,13 +175,13 @@ class MetricsFile:
                 )
 
     def add(self, row: dict[str, Any]) -> None:
-        if self._writer is None:
-            self._writer = csv.DictWriter(self._text, list(row), extrasaction="ignore", lineterminator="\n")
-            self._writer.writeheader()
-        self._writer.writerow(row)
+        self._rows.append(row)
 
     def flush(self) -> None:
-        publish(self._path, self._text.getvalue().encode())
+        text, names = io.StringIO(), list({name: None for row in self._rows for name in row})
+        lines = [map(as_cell, names), *(map(row.get, names) for row in self._rows)] if names else []
+        csv.writer(text, lineterminator="\n").writerows(lines)
+        publish(self._path, text.getvalue().encode())
 
 
 def another_world(folder: Path) -> InputError:
@@ -204,4 +214,4 @@ def read_metrics(folder: Path) -> dict[str, Array]:
             raise ValueError("its first column is not `update`")
     except ValueError as error:
         raise InputError(f"{path} is not as pgtorch wrote it ({error}).") from None
-    return dict(zip(header, table.T, strict=True))
+    return {name.removeprefix("'"): column for name, column in zip(header, table.T, strict=True)}

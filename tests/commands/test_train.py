@@ -103,7 +103,7 @@ def test_help_and_importing_load_no_heavy_package():
         ("--optimizer-kwargs maximize=false", "maximize"),
         ("--gradient nowhere:thing", "cannot load nowhere:thing"),
         ("--gradient math:sqrt", "math:sqrt"),
-        ("--gradient pgtorch:reinforce --optimizer natural", "would ignore"),
+        ("--gradient pgtorch:reinforce --optimizer natural", "would be ignored"),
         ("--gradient reinforce --metric reward --gradient-kwargs discount_steps=false", "fixed weights"),
         ("--gradient reinforce --sampler env --weights uniform", "initial or stationary"),
         ("--config missing.toml", "missing.toml"),
@@ -228,14 +228,6 @@ def test_own_methods_log_and_resume_and_opening_their_run_imports_nothing(monkey
     monkeypatch.setattr("importlib.import_module", None)
     assert torch.equal(pg.load_run("run").policy.logits, whole.policy.logits)
     assert whole.history["gap"][-1] < 0.7 * whole.history["gap"][0] and whole.history["gradient_cosine"].mean() > 0.2
-
-
-def test_resuming_an_object_with_no_state_dict_warns(capsys):
-    Path("forgetful.py").write_text("class Step:\n    def __call__(self, policy, record): policy.logits += 1")
-    assert run("train", "--optimizer", "forgetful:Step", "--updates", 1, "--out", "run") == 0
-    assert "state_dict" not in capsys.readouterr().err
-    assert run("train", "--resume", "run", "--updates", 2) == 0
-    assert "forgetful:Step has no state_dict" in capsys.readouterr().err
 
 
 def test_ctrl_c_does_not_wait_for_a_long_update(capsys):
