@@ -22,7 +22,7 @@ import numba
 
 from pgtorch.disk import replacing
 
-_TOOLS = "compiled.py", "intrinsics.py", "lanes.py", "loops.py", "products.py", "threads.py"
+_TOOLS = "calls.py", "compiled.py", "intrinsics.py", "lanes.py", "loops.py", "products.py", "threads.py"
 
 
 def _digest(content: bytes) -> bytes:
@@ -58,9 +58,14 @@ class KernelCache:
         self.cache_path = Path(numba.config.CACHE_DIR or user_cache, "pgtorch")
         self._function = function
 
+    @staticmethod
+    def digest(kind: Any) -> str:
+        """A short name for one of Numba's types."""
+        return _digest(ascii(kind).encode()).hex()[:16]
+
     def _path(self, signature: Any, codegen: Any) -> Path:
         function = self._function
-        case = ascii([function.__module__, signature, codegen.magic_tuple()]).encode()
+        case = ascii([function.__module__, function.__qualname__, signature, codegen.magic_tuple()]).encode()
         name = _digest(_toolchain() + _ingredients(sys.modules[function.__module__]) + case).hex()[:32]
         return self.cache_path / f"{function.__name__}-{name}"
 

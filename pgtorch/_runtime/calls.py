@@ -1,0 +1,100 @@
+"""A kernel with its arguments, as two addresses, so that one loop can make calls of any signature.
+
+The arguments are stored in memory as Numba holds them. A C function for each signature loads them and calls the kernel.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from pgtorch._runtime.cache import KernelCache
+from pgtorch._runtime.compiled import OPTIONS, Array, lean_kernel
+
+_WORDS_PER_ARRAY = 5  # besides its shape and strides
+
+
+class Call(NamedTuple):
+    function: int  # the address of a C function, which takes the next and returns whether it declined
+    arguments: int
+    kept: Any  # all that those addresses point to
+
+
+def _store(_: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        builder.store(given[1], builder.inttoptr(given[0], given[1].type.as_pointer()))
+
+    return types.none(types.int64, value), generate
+
+
+_store_at = intrinsic(_store)
+
+
+def _loader(kind: Any) -> Any:
+    def load(_: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+            return builder.load(builder.inttoptr(given[0], context.get_value_type(kind).as_pointer()))
+
+        return kind(types.int64), generate
+
+    return intrinsic(load)
+
+
+def _call(_: Any, function: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        prototype = ir.FunctionType(ir.IntType(64), [ir.IntType(64)])
+        return builder.call(builder.inttoptr(given[0], prototype.as_pointer()), [given[1]])
+
+    return types.int64(types.int64, types.int64), generate
+
+
+#: Inside a kernel, make the call that has these two addresses.
+make_call: Callable[[int, int], int] = intrinsic(_call)
+
+
+@lean_kernel
+def _pack(address: int, arguments: tuple[Any, ...]) -> None:
+    _store_at(address, arguments)
+
+
+def _words(value: Any) -> int:
+    if isinstance(value, tuple):
+        return sum(map(_words, value))
+    return _WORDS_PER_ARRAY + 2 * value.ndim if isinstance(value, np.ndarray) else 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _entry(kernel: Any, kind: Any) -> Any:
+    """The C function that calls `kernel` with arguments of this `kind`. That of a user's kernel is not kept on disk."""
+    load, source = _loader(kind), kernel.py_func
+
+    def entry(address: int) -> Any:
+        return kernel(*load(address))
+
+    entry.__name__, entry.__module__ = source.__name__, source.__module__
+    entry.__qualname__ = f"call_{source.__name__}_{KernelCache.digest(kind)}"
+    if kernel.targetoptions.get("_nrt", True):
+        return numba.cfunc(types.int64(types.int64))(entry)
+    try:
+        from numba.core.ccallback import CFunc
+
+        options = {"_nrt": False, "error_model": "numpy"}
+        function = CFunc(entry, ((types.int64,), types.int64), {}, options, OPTIONS["pipeline_class"])
+        vars(function)["_cache"] = KernelCache(entry)
+    except (ImportError, TypeError):  # Numba's internals have moved, so each process compiles for itself
+        return numba.cfunc(types.int64(types.int64))(entry)
+    function.compile()
+    return function
+
+
+def bind(kernel: Callable[..., bool], *arguments: Any) -> Call:
+    """The call kernel(*arguments), where those are numbers, arrays and tuples of them."""
+    memory: Array = np.zeros(_words(arguments), np.int64)
+    address, entry = memory.ctypes.data, _entry(kernel, numba.typeof(arguments))
+    _pack(address, arguments)
+    return Call(entry.address, address, (entry, memory, arguments))
