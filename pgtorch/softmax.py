@@ -14,8 +14,10 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import batched, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array, lane_kernel, lane_step, lean_kernel
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.lanes import as_exponent, fused, larger
+from pgtorch._runtime.recording import is_recording
 from pgtorch._runtime.threads import spread
 
 _THREADS_FROM = 50_000  # entries
@@ -26,8 +28,8 @@ _TAYLOR = tuple((1 / math.factorial(n), 1 / math.factorial(n + 1)) for n in rang
 
 
 @lane_step
-def exp(x: Any) -> Any:
-    """eˣ for x ≤ 0, to the last bit or so, as 2ᵏ eʳ. Numba vectorises this, but not the library's."""
+def _reduced(x: Any) -> tuple[Any, Any]:
+    """eʳ − 1 and 2ᵏ⁺⁵⁰⁰, where x = k log 2 + r ≤ 0. The extra power keeps a denormal result within reach."""
     x = larger(-800.0, x)
     k = fused(x, 1.4426950408889634, _ROUNDER) - _ROUNDER
     r = fused(k, -1.9082149292705877e-10, fused(k, -0.6931471803691238, x))  # log 2, in two parts
@@ -35,8 +37,21 @@ def exp(x: Any) -> Any:
     even, odd = _TAYLOR[0]  # two short chains, which the processor overlaps
     for next_even, next_odd in _TAYLOR[1:]:
         even, odd = fused(even, square, next_even), fused(odd, square, next_odd)
-    series = 1 + fused(fused(odd, r, even), square, r)
-    return series * as_exponent(k + (_ROUNDER + 1023 + 500)) * 2.0**-500  # in two steps, to reach the denormals
+    return fused(fused(odd, r, even), square, r), as_exponent(k + (_ROUNDER + 1023 + 500))
+
+
+@lane_step
+def exp(x: Any) -> Any:
+    """eˣ for x ≤ 0, to the last bit or so. Numba vectorises this, but not the library's."""
+    rest, power = _reduced(x)
+    return (1 + rest) * power * 2.0**-500
+
+
+@lane_step
+def expm1(x: Any) -> Any:
+    """eˣ − 1, likewise."""
+    rest, power = _reduced(x)
+    return fused(rest, power * 2.0**-500, power * 2.0**-500 - 1)
 
 
 @lane_kernel
@@ -67,7 +82,7 @@ def softmax_rows(logits: Array, allowed: Array, result: Array) -> None:
 
 
 @lean_kernel
-def _pull_back(pi: Array, outer: Array, result: Array) -> None:
+def pull_back_rows(pi: Array, outer: Array, result: Array) -> None:
     n = pi.shape[-1]
     for start in range(0, pi.size, n):
         row, incoming, mean = at(pi, start), at(outer, start), 0.0
@@ -98,19 +113,21 @@ class _Softmax(torch.autograd.Function):
         return pi
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, outer: Tensor) -> Any:
         (pi,) = ctx.saved_tensors
         if torch.is_grad_enabled() or batched(outer):
             return pi * (outer - (pi * outer).sum(-1, True)), None
-        return _by_rows(_pull_back, pi.numpy(), outer.numpy()), None
+        return _by_rows(pull_back_rows, pi.numpy(), outer.numpy()), None
 
 
 _apply = unwrapped_apply(_Softmax)
 
 
+@not_compiled
 def softmax(logits: Tensor, allowed: Tensor | None = None) -> Tensor:
     """exp(logits), normalised over the `allowed` entries of the last axis, and 0 elsewhere."""
-    if logits.dtype != torch.float64 or not logits.is_cpu or transformed(logits):
+    if logits.dtype != torch.float64 or not logits.is_cpu or transformed(logits) or is_recording():
         return torch.softmax(logits if allowed is None else torch.where(allowed, logits, -torch.inf), -1)
     return _apply(
         logits, ALL if allowed is None else np.tile(allowed.numpy().view(np.uint8), (*logits.shape[:-2], 1, 1))

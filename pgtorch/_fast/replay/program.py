@@ -1,0 +1,144 @@
+"""A recorded update as a list of calls, and the kernel that repeats them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch._fast.replay import elementwise
+from pgtorch._fast.replay.recorder import Operation, Recorder, place_of
+from pgtorch._runtime.calls import make_call
+from pgtorch._runtime.compiled import Array, lean_kernel
+from pgtorch._runtime.recording import CannotReplay, as_array, random_seeds
+
+
+@lean_kernel
+def _replay(calls: Array, first: int, stop: int) -> int:
+    """Go round and round `calls`, from the `first` up to the `stop`-th. Returns where it stopped, or one declined."""
+    k = first % len(calls)
+    for position in range(first, stop):
+        if make_call(calls[k, 0], calls[k, 1]):
+            return position
+        k = k + 1 if k + 1 < len(calls) else 0
+    return stop
+
+
+def _places(tensors: Iterable[Tensor]) -> set[int]:
+    return set(map(place_of, tensors))
+
+
+def _copy(target: Tensor, source: Tensor) -> Operation:
+    return Operation("copy", [source], [target], partial(elementwise.calls, "clone", target, [source]))
+
+
+def _changing(recorder: Recorder, carried: set[int]) -> tuple[list[Operation], list[Tensor]]:
+    """The operations whose results differ from update to update. The others keep the result that they recorded.
+
+    Also the tensors from outside the update on which such a kept result depends.
+    """
+    changing, operations, assumed = set(recorder.changed) | carried, [], []
+    for operation in recorder.operations:
+        if operation.is_random or changing & _places(operation.reads):
+            changing |= _places(operation.writes)
+            operations.append(operation)
+        else:
+            assumed += [tensor for tensor in operation.reads if place_of(tensor) not in recorder.made]
+            # A constant that the update then changes, such as zeros that it adds to, must be put back each time.
+            operations += [_copy(*recorder.changed[k]) for k in _places(operation.writes) if k in recorder.changed]
+    return operations, assumed
+
+
+def _needed(operations: Sequence[Operation], wanted: set[int]) -> list[Operation]:
+    """Those that the `wanted` places depend on, and the checks."""
+    wanted, needed = set(wanted), set()
+    for operation in reversed(operations):
+        if operation.kept == "always" or wanted & _places(operation.writes):
+            wanted |= _places(operation.reads)
+            needed.add(id(operation))
+    return [x for x in operations if id(x) in needed or (x.kept == "with inputs" and _places(x.reads) <= wanted)]
+
+
+def _bound(operation: Operation) -> Operation:
+    """The same, with its calls made ready once and for all."""
+    return replace(operation, calls=partial(list, list(operation.calls())))
+
+
+class _Calls:
+    """Operations, ready for `_replay`."""
+
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        self.bound = [(operation, call) for operation in operations for call in operation.calls()]
+        self.addresses = np.array([call[:2] for _, call in self.bound])
+
+    def run(self, repeats: int) -> None:
+        first, stop = 0, repeats * len(self.bound)
+        while first < stop and (first := _replay(self.addresses, first, stop)) < stop:
+            with torch.no_grad():
+                self.bound[first % len(self.bound)][0].fallback()
+            first += 1
+
+
+class Program:
+    """The update that `recorder` saw. It works in place, on the very tensors of that update.
+
+    `shown` are the tensors that are looked at after a run of updates. For each (old, new) in `carried`, a part has
+    replaced a tensor of its state by a new one, which the next update must find in the old one's place.
+    """
+
+    def __init__(self, recorder: Recorder, shown: Iterable[Tensor], carried: Sequence[tuple[Tensor, Tensor]]) -> None:
+        read = _places(tensor for operation in recorder.operations for tensor in operation.reads)
+        used = [(old, new) for old, new in carried if place_of(old) in read]
+        self._carrying = [_copy(old, new) for old, new in used]
+        self._operations, assumed = _changing(recorder, _places(old for old, _ in used))
+        if problems := [operation.problem for operation in self._operations if operation.problem]:
+            raise CannotReplay(problems[0])
+        self._state = (recorder.changed.keys() - recorder.made.keys()) | _places(new for _, new in used)
+        self._shown, self._draws = _places(shown), recorder.draws
+        self._assumed = [(array, array.tobytes()) for array in map(as_array, assumed)]
+        #: Equal for two recordings of the same update.
+        self.identity = [operation.identity for operation in recorder.operations]
+        self._lines = [operation.line for operation in recorder.operations]
+        #: Roughly the nanoseconds of its sums, and how many operations PyTorch would make of them.
+        self.work, self.length = sum(operation.work for operation in self._operations), len(recorder.operations)
+        #: The most updates that `run` takes.
+        self.reach = min((len(draw.table) for draw in self._draws), default=2**40)
+
+    def difference(self, earlier: list[Any]) -> str:
+        """Where it first departs from a recording with an `earlier` identity."""
+        pairs = zip(self._lines, self.identity, [*earlier, None], strict=False)
+        line = next((line for line, own, other in pairs if own != other), self._lines[-1])
+        return f"{line} does something else, or takes another number from Python, at each update"
+
+    def holds(self) -> bool:
+        """Whether the tensors that it took for constants still have their values."""
+        return all(array.tobytes() == content for array, content in self._assumed)
+
+    def run_first(self) -> None:
+        """Replay the update that was recorded, once that has been undone."""
+        carrying = list(map(_bound, self._carrying))
+        operations = list(map(_bound, _needed(self._operations, self._state | self._shown)))
+        self._whole, self._unseen = _Calls(carrying + operations), _Calls(carrying + _needed(operations, self._state))
+        self._draw(1)
+        _Calls(operations).run(1)
+
+    def run(self, updates: int) -> None:
+        """Only the last of these updates works out what is merely shown."""
+        self._draw(updates)
+        self._unseen.run(updates - 1)
+        self._whole.run(1)
+
+    def _draw(self, updates: int) -> None:
+        """Take from each generator what so many updates would, in their order."""
+        by_generator = defaultdict(list)
+        for draw in self._draws:
+            by_generator[draw.generator].append(draw)
+        for generator, draws in by_generator.items():
+            seeds = random_seeds(generator, updates, sum(draw.table.shape[1] for draw in draws)).numpy()
+            for _, table, cursor in draws:
+                table[:updates], cursor[0] = seeds[:, : table.shape[1]], 0
+                seeds = seeds[:, table.shape[1] :]
