@@ -1,40 +1,17 @@
-"""Where an agent's steps come from: the model's table, or copies of a real environment."""
+"""An agent's streams of experience in copies of a real environment."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from pgtorch._runtime.compiled import Array
-from pgtorch._runtime.memory import memory_limit
 from pgtorch.agents.stepped import choose, copies_of, state_of
 from pgtorch.envs.readers.toy_text import Env, discrete, step
-from pgtorch.errors import InputError
 from pgtorch.estimators.trace import Trace
-from pgtorch.mdp import TabularMDP
 from pgtorch.sampling.global_chance import GlobalChance
-from pgtorch.sampling.streams import BITS, STATE, TIME, Rules, Steps, play_streams
-from pgtorch.sampling.tables import tables_of
-
-
-def new_streams(seed: int, count: int) -> Array:
-    streams = np.full((count, 3), -1)
-    streams[:, BITS] = np.random.SeedSequence(seed).generate_state(count, np.uint64).view(np.int64)
-    return streams
-
-
-def rules_of(task: TabularMDP, start: Array, horizon: int) -> Rules:
-    table, whole = task.table, np.array([0, task.n_states])
-    return Rules(table, tables_of(whole, start), tables_of(whole, table.initial), task.restarts, horizon)
-
-
-def from_model(rules: Rules, acting: Array, streams: Array, rollout: int | None) -> Steps:
-    size = len(streams) * (rollout or rules.horizon)
-    if size > memory_limit() // 200:
-        raise InputError(f"{size:,} steps in one update are too many to hold. Use fewer episodes, or a rollout.")
-    steps = Steps(*(np.empty(size, kind) for kind in (int, int, float, int, int, bool)))
-    count = play_streams(rules, acting, streams, rollout or 0, steps)
-    return Steps(*(column[:count] for column in steps))
+from pgtorch.sampling.streams import BITS, STATE, TIME, Steps
 
 
 class RealStreams:
@@ -45,6 +22,7 @@ class RealStreams:
         self.n_states = discrete(self.envs[0].observation_space, "observations")[0]
         self.n_actions, self._first_action = discrete(self.envs[0].action_space, "actions")
         self.episodes: list[list[int]] = [[] for _ in self.envs]
+        self.first_states = [0] * count  # of each stream's latest episode
         self._chances: dict[int, GlobalChance] = {}  # of each stream's episode
 
     def play(self, acting: Array, streams: Array, rollout: int | None, trace: Trace) -> Steps:
@@ -52,7 +30,7 @@ class RealStreams:
         for index, stream in enumerate(streams):
             random = np.random.default_rng(int(stream[BITS]) % 2**64)
             for k in range(rollout or trace.horizon):
-                if stream[STATE] < 0:
+                if stream[STATE] < 0 or stream[TIME] >= trace.horizon:
                     self.episodes[index] = [int(random.integers(2**31))]
                     stream[STATE], stream[TIME] = self._reset(index), 0
                 state, time = int(stream[STATE]), int(stream[TIME])
@@ -61,17 +39,18 @@ class RealStreams:
                 following += (following >= 0) * self.n_states * min(time + 1, trace.tables - 1)
                 over = following < 0 or truncated or time + 1 == trace.horizon
                 stream[STATE], stream[TIME] = -1 if over else following, time + 1
-                rows.append((state, action, reward, following, time, over or k + 1 == rollout))
+                rows.append((state, action, float(reward), following, time, over or k + 1 == rollout))
                 if over and not rollout:
                     break
             stream[BITS] = random.integers(2**63)
-        return Steps(*map(np.array, zip(*rows, strict=True)))
+        return Steps(*(torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)))
 
     def _reset(self, index: int) -> int:
         env, seed = self.envs[index], self.episodes[index][0]
         self._chances[index] = GlobalChance(seed)
         with self._chances[index].in_use():
-            return state_of(env, env.reset(seed=seed)[0])
+            self.first_states[index] = state_of(env, env.reset(seed=seed)[0])
+        return self.first_states[index]
 
     def _step(self, index: int, action: int, restarts: bool) -> tuple[float, int, bool]:
         env = self.envs[index]

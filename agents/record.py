@@ -22,13 +22,14 @@ Update: TypeAlias = torch.optim.Optimizer | Callable[[Any, "Record"], object]
 class Record:
     """What one update saw, before it changed the policy. Tensors keep the batch of `pi`."""
 
-    update: int  # from 0
+    update: Any  # a whole number from 0, or while it is recorded for a replay, a tensor
     pi: Tensor
     gradient: Tensor  # uphill: shaped like the policy's parameter, or all of them flattened and joined
     estimate: Estimate = field(repr=False)
     metric: Any = field(repr=False)
     mdp: Any = field(repr=False)
     is_exact: bool = field(repr=False)  # whether the gradient is the metric's own
+    compiled: bool = False  # whether it was replayed
 
     def __post_init__(self) -> None:
         objective = self.estimate.objective

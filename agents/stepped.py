@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.recording import refuse_replay
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.checks import plain_policies
 from pgtorch.envs.readers.matrices import lift_horizon
@@ -21,6 +22,7 @@ from pgtorch.sampling.sums import Tally
 from pgtorch.sampling.trajectories import Generators, draw_seeds
 from pgtorch.sampling.walks import Credit, credit_steps
 
+THROUGH_STEP = "it samples through env.step"
 _COPIES = 16
 
 
@@ -73,21 +75,23 @@ class EnvReinforce(Reinforce):
         self.n_states = discrete(self._envs[0].observation_space, "observations")[0]
         self.n_actions, self._first_action = discrete(self._envs[0].action_space, "actions")
 
-    def _sample(self, mdp: Any, pi: Tensor, trace: Trace, center: Array, generator: Generators) -> Tally:
-        returns, policies, fades = trace.returns, trace.rows(plain_policies(self, pi)), trace.fades()
+    def _policies(self, mdp: Any, pi: Tensor, trace: Trace) -> Tensor:
+        refuse_replay(THROUGH_STEP)
+        return trace.rows(plain_policies(self, pi))
+
+    def _sample(
+        self, mdp: Any, policies: Tensor, batch: tuple[int, ...], trace: Trace, centers: Tensor, generator: Generators
+    ) -> Tally:
+        returns, fades, bonuses = trace.returns, trace.fades(), trace.bonuses(mdp, policies).numpy()
         check_own_start(trace)
-        sums, totals, bonuses = (
-            np.zeros((*policies.shape, 2)),
-            np.zeros((len(policies), 3)),
-            trace.bonuses(mdp, policies),
-        )
+        sums, totals = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3))
         final = trace.final_values(self.n_states)
-        for member, seed in enumerate(draw_seeds(generator, len(policies))[:, 0].tolist()):
+        for member, seed in enumerate(draw_seeds(generator, len(policies)).tolist()):
             with seeded_globals(seed):
                 trajectories = list(self._play(policies[member].numpy(), trace, seed))
             for pairs, rewards, last in trajectories:
                 paid = rewards + bonuses[member, pairs // self.n_actions]
-                credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, center.flat[member], final)
+                credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, centers[member].item(), final)
                 final_state = last if len(pairs) == trace.horizon else -1
                 total = credit_steps(credit, np.arange(len(pairs)), final_state, sums[member].reshape(-1, 2))
                 if returns.long_run:  # a mean over steps, of which a truncated trajectory has fewer

@@ -1,5 +1,6 @@
 """Checks on a policy's probabilities, and the forms in which the rest of the package takes them."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import float64, gathered, under_func
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.guards import is_not_policy
+from pgtorch._runtime.recording import Kernel, guard, is_recording
 from pgtorch.arrays import TOLERANCE, as_numbers
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
@@ -48,6 +51,10 @@ def checked(mdp: Sized, pi: Tensor) -> Tensor:
     The row of a terminal state may be zeros, and is then made uniform.
     """
     batch = float64(pi).reshape(-1, mdp.n_states, mdp.n_actions)
+    if is_recording():
+        allowed = mdp.mask if isinstance(mdp, TabularMDP) else np.ones(batch.shape[1:])
+        guard(partial(checked, mdp), lambda: Kernel(is_not_policy, (allowed.astype(float), TOLERANCE)), batch)
+        return batch
     rows = gathered(batch)
     if not (rows >= 0).all():
         *_, state, action = where = np.argwhere(~(rows >= 0))[0]

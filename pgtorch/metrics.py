@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.checks import as_policy
 from pgtorch.errors import InputError, check_number
 from pgtorch.mdp import TabularMDP
@@ -14,6 +15,7 @@ from pgtorch.objectives.discounted import Discounted
 from pgtorch.objectives.iteration import following_the_model
 from pgtorch.objectives.long_run import LongRun
 from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.replayed import ADVANTAGES, GRADIENT, OCCUPANCY, replayed
 from pgtorch.objectives.total import Total
 from pgtorch.weights import Weights, check_weights, is_stationary
 
@@ -25,12 +27,18 @@ class _Metric:
     def _criterion(self) -> Discounted | LongRun:
         raise NotImplementedError
 
+    @not_compiled
+    @replayed(GRADIENT)
     def __call__(self, mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
         return self._criterion(mdp, as_policy(mdp, pi))
 
+    @not_compiled
+    @replayed(ADVANTAGES)
     def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         return self._criterion.advantages(mdp, as_policy(mdp, pi))
 
+    @not_compiled
+    @replayed(OCCUPANCY)
     def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         return self._criterion.occupancy(mdp, as_policy(mdp, pi))
 

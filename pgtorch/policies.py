@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from pgtorch._runtime.autograd import float64
-from pgtorch._runtime.hooks import parameter_of
 from pgtorch._runtime.memory import memory_limit
 from pgtorch.arrays import action_sets, as_numbers
 from pgtorch.errors import InputError, check_count
@@ -65,11 +64,6 @@ class SoftmaxPolicy(_Masked):
             raise InputError(f"the logits of state {(~fine).nonzero()[0, -1]} hold NaN or +inf, or are all -inf.")
         policy.logits = nn.Parameter(logits)
         return policy
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # `policy.logits += step` ends by assigning the same tensor, and registering that costs more than the sum.
-        if value is None or parameter_of(self, name) is not value:
-            super().__setattr__(name, value)
 
     def forward(self) -> Tensor:
         return softmax(self.logits, self.allowed)

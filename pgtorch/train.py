@@ -10,6 +10,7 @@ from pgtorch.errors import InputError, check_count
 from pgtorch.records.settings import Settings, read_settings
 
 MAX_SEEDS = 10_000
+_SWITCHES = {"--compile": "--compile=True", "--no-compile": "--compile=False"}  # the setting also has a third value
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Options(Settings):
 
 @command
 def main(arguments: Sequence[str] | None) -> int:
+    arguments = [_SWITCHES.get(word, word) for word in (sys.argv[1:] if arguments is None else arguments)]
     options, flags = parse(Options, "train", arguments), set(given_flags(arguments))
     if options.resume is not None and (others := sorted(flags - {"resume", "updates"})):
         raise InputError(

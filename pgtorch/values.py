@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pgtorch._runtime.autograd import take
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.checks import as_policy, checked, restore_batch
 from pgtorch.errors import check_number
 from pgtorch.mdp import TabularMDP
@@ -31,6 +32,7 @@ def chain_of(mdp: TabularMDP, pi: Tensor, gamma: float) -> Chain:
     return (TotalChain if gamma == 1 else Chain)(mdp, checked(mdp, pi), gamma)
 
 
+@not_compiled
 def policy_rewards(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
     """r_π(s) = Σ_a π(a|s) r(s, a)."""
     pi = as_policy(mdp, pi)
@@ -38,6 +40,7 @@ def policy_rewards(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Te
     return restore_batch(pi, add_up(weights * reward, mdp.state, mdp.n_states))
 
 
+@not_compiled
 def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S S"]:
     """The dense P_π in v_π = r_π + γ P_π v_π. A row falls short of 1 by the chance of terminating.
 
@@ -50,6 +53,7 @@ def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Floa
     return restore_batch(pi, moves + ends * mdp.initial.to(ends.device) if mdp.restarts else moves)
 
 
+@not_compiled
 def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S"]:
     """v_π = r_π + γ P_π v_π. With γ = 1 it is the expected total reward, which every state must have."""
     pi = as_policy(mdp, pi)
@@ -57,6 +61,7 @@ def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float)
     return quantity(mdp, pi, VALUES, gamma, lambda pi: restore_batch(pi, chain_of(mdp, pi, gamma).values()[:, :-1]))
 
 
+@not_compiled
 def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S A"]:
     """q_π(s, a) = r(s, a) + γ E[v_π(next state)]. Nothing is earned after a terminating outcome.
 
@@ -87,6 +92,7 @@ def stationary_distribution(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) ->
     return AverageReward().occupancy(mdp, pi)
 
 
+@not_compiled
 def differential_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
     """The bias h = r_π − g + P_π h, where g is each state's gain, with a stationary mean of 0 in each closed class."""
     pi = as_policy(mdp, pi)

@@ -152,6 +152,29 @@ def underivable(value: Tensor, source: Tensor, reason: str) -> Tensor:
     return result
 
 
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, value: Tensor, gradient: Tensor, reason: str) -> Tensor:
+        ctx.save_for_backward(source)
+        ctx.gradient, ctx.reason = gradient, reason
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None, None]:
+        gradient = ctx.gradient
+        if torch.is_grad_enabled():
+            check_not_vmapped()
+            gradient = underivable(gradient, ctx.saved_tensors[0], ctx.reason)
+        return outer[(..., *[None] * (gradient.ndim - outer.ndim))] * gradient, None, None, None
+
+
+def with_gradient(source: Tensor, value: Tensor, gradient: Tensor, reason: str) -> Tensor:
+    """`value`, whose gradient by `source` is given, both in its form. A second derivative raises the `reason`."""
+    value, gradient = (part.to(source.dtype).to(source.device) for part in (value, gradient))
+    result: Tensor = _WithGradient.apply(source, value, gradient, reason)
+    return result
+
+
 def first_order_only(value: Tensor, reason: str) -> Tensor:
     """`value`, whose first derivative is right. Differentiating that again raises the `reason`."""
     result = value.clone()

@@ -42,11 +42,6 @@ lane_kernel = _compiler(_nrt=False, fastmath=False, forceinline=True)
 lane_step = _compiler(_nrt=False, fastmath=False, forceinline=True, no_cpython_wrapper=True)
 
 
-def specialised(function: Function, *arguments: Any) -> Function:
-    """A kernel for arguments of just these types. It does not look at their types again, which takes microseconds."""
-    return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, arguments))))
-
-
 def by_type(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
     """Inside a kernel, a call of the one of `kernels` that belongs to its first argument, a named tuple."""
 

@@ -100,17 +100,3 @@ def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: 
 
 
 gemm: Callable[..., bool] = intrinsic(_gemm)
-
-
-def _call(_: Any, address: Any, arguments: Any) -> Any:
-    """Call the C function at `address`, which returns an int64, with a tuple of numbers and pointers."""
-
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        values = cgutils.unpack_tuple(builder, given[1])
-        prototype = ir.FunctionType(ir.IntType(64), [value.type for value in values])
-        return builder.call(builder.inttoptr(given[0], prototype.as_pointer()), values)
-
-    return types.int64(types.int64, arguments), generate
-
-
-call_address: Callable[[int, tuple[Any, ...]], int] = intrinsic(_call)

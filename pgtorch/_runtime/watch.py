@@ -11,15 +11,18 @@ import numpy as np
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.hooks import tensor_hooks
 
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
+_LIBRARIES = ("pgtorch", "torch", "numba", "builtins", "collections", "functools", "weakref")
 _MOST_VALUES = 20_000  # so that a part which can reach a whole program's data is not looked through to the end
 
 
 def is_built_in(value: Any) -> bool:
-    """Whether a function, a class or an object's class is pgtorch's or PyTorch's own."""
+    """Whether a function, a class or an object's class is pgtorch's, PyTorch's or Python's own."""
     owner = value if isinstance(value, type | types.FunctionType) else type(value)
-    return (owner.__module__ or "").partition(".")[0] in ("pgtorch", "torch")
+    module = owner.__module__ or ""
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith("torch._dynamo")
 
 
 class _Lookups:
@@ -52,8 +55,7 @@ def _variables(function: types.FunctionType) -> dict[str, Callable[[], Any]]:
 
 
 def _tensor_facts(tensor: Tensor) -> tuple[Any, ...]:
-    hooks = (getattr(tensor, name, None) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
-    return tensor.data_ptr(), tensor.shape, tensor.requires_grad, *[len(own or ()) for own in hooks]
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad, tensor_hooks(tensor)
 
 
 class Watch:
@@ -62,6 +64,8 @@ class Watch:
     def __init__(self, parts: Mapping[str, Any], opaque: tuple[type, ...]) -> None:
         #: By name, such as `update.lr`. An array is here as its bytes, and a tensor as a view of its present numbers.
         self.values: dict[str, Any] = {}
+        #: The names of the functions and objects that are a user's own.
+        self.own: list[str] = []
         self._opaque, self._seen = opaque, set[int]()
         self._holders: list[Iterable[Any]] = []
         self._tensors: list[Tensor] = []
@@ -87,6 +91,7 @@ class Watch:
         if isinstance(value, Tensor):
             self.values[name] = value.detach()
             self._tensors.append(value)
+            self._visit(f"a hook on {name}", tuple(tensor_hooks(value)))
         elif isinstance(value, np.ndarray):
             self.values[name] = value.tobytes()
             self._arrays.append(value)
@@ -97,6 +102,7 @@ class Watch:
         elif (id(value) not in self._seen or isinstance(value, tuple)) and len(self.values) < _MOST_VALUES:
             self._seen.add(id(value))
             self.values[name] = type(value)
+            self.own += [] if is_built_in(value) else [name]
             for suffix, inner in self._insides(value):
                 self._visit(name + suffix, inner)
 
@@ -124,7 +130,7 @@ class Watch:
                 if not is_built_in(owner):
                     self._holders.append(vars(owner).values())
                     yield from ((f".{name}", inner) for name, inner in vars(owner).items() if _is_own(name))
-        elif hasattr(value, "__dict__") and not isinstance(value, types.ModuleType) and not hasattr(value, "py_func"):
+        elif hasattr(value, "__dict__") and not _is_closed(value):
             self._holders.append(vars(value).values())
             for name, inner in list(vars(value).items()):
                 if not isinstance(getattr(type(value), name, None), functools.cached_property):
@@ -149,3 +155,8 @@ class Watch:
 
 def _is_own(name: str) -> bool:
     return name == "__call__" or not name.startswith("__")
+
+
+def _is_closed(value: Any) -> bool:
+    """Modules, compiled code and the insides of compilers are not looked into."""
+    return isinstance(value, types.ModuleType) or type(value).__module__.startswith(("numba", "torch._dynamo"))

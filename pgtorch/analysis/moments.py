@@ -113,7 +113,7 @@ class _Case:
         self.trace, self.n_states, self.pi = trace, mdp.n_states, trace.rows(table)[0]
         self.horizon = math.inf if horizon == math.inf and not returns.time_limit else trace.horizon
         self.task, (self.start,) = trace.task(mdp, returns.batch(table))
-        (self.acting,), (self.ratios,) = behaviour_of(mdp, table, behavior, trace)
+        (self.acting,), (self.ratios,) = map(Tensor.numpy, behaviour_of(mdp, table, behavior, trace))
         self.mdp = mdp
         self.center = float(broadcast("center", center, ())) if returns.long_run else 0.0
         rows, by_parameters = self.pi.numpy(), is_module and not is_table(policy)

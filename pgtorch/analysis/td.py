@@ -44,7 +44,7 @@ def td_fixed_point(
     phi = torch.from_numpy(as_array("features", features))
     if phi.ndim != 2 or len(phi) != mdp.n_states or not 0 < phi.shape[1] <= MAX_FEATURES or not phi.isfinite().all():
         raise InputError(f"features must be finite, of shape [{mdp.n_states}, F] with F at most {MAX_FEATURES:,}.")
-    shares = stationary_distribution(mdp, torch.from_numpy(behaviour_of(mdp, pi, behavior, trace)[0][0]))
+    shares = stationary_distribution(mdp, behaviour_of(mdp, pi, behavior, trace)[0][0])
     chain = chain_of(mdp, pi, gamma * trace_decay)
     to_weights, to_coordinates, redundant = _orthonormal(phi.numpy(), shares.numpy())
     basis = phi @ torch.from_numpy(to_weights)

@@ -9,10 +9,11 @@ import numpy as np
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch.agents.replay import why_eager
 from pgtorch.cli import quoted, table
 from pgtorch.envs.readers.sources import World
 from pgtorch.experiments import plugins
-from pgtorch.experiments.parts import build
+from pgtorch.experiments.parts import build, build_learner
 from pgtorch.experiments.saved import stored_policy
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.improvement import moves_of, prune
@@ -48,6 +49,15 @@ def heading(settings: Settings, world: World, seeds: int, steps_env: bool) -> st
     if world.note:
         lines.append(world.note + ("" if world.mdp else " So there is no exact objective, optimum or gap."))
     return "\n".join(lines)
+
+
+def which_loop(settings: Settings, world: World) -> str:
+    reason = "" if settings.compile else "--no-compile was given"
+    if settings.compile is None:
+        reason = why_eager(world.mdp, build_learner(settings, world))
+    if not reason:
+        return "Loop: replayed in a kernel"
+    return f"Loop: eager PyTorch, because {reason}" + (" with --compile" if reason.endswith("if you ask") else "")
 
 
 def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:

@@ -72,7 +72,7 @@ def own_subject(folder: Path, run: Run) -> Subject:
     (member,) = state["members"]
     options |= {"center": member["center"], "behavior": behaviour_named(kwargs.get("behavior"), run.world.mask)}
     if kwargs.get("critic") == "action":
-        q = member["critic"]["values"].reshape(shape)
+        q = np.asarray(member["critic"]["values"]).reshape(shape)
         options["action_critic"] = q - (policy().detach().numpy() * q).sum(-1, keepdims=True)
     else:
         options["critic"] = member["critic"]["values"].reshape(shape[:-1])

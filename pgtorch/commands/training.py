@@ -90,6 +90,7 @@ def resume(out: Path, updates: int | None) -> int:
 def _follow(runs: dict[Path, Settings], world: World, best: float | None, out: Path) -> int:
     settings = next(iter(runs.values()))
     say(report.heading(settings, world, len(runs), steps_env(settings, world)))
+    say(report.which_loop(settings, world))
     report.warn_if_blind(settings, world, best)
     total = len(runs) * settings.updates
     with stop_requests() as stop, progress_bar(total, "updates") as show:

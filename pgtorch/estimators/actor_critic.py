@@ -18,13 +18,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.dynamo import not_compiled
+from pgtorch._runtime.guards import is_not_zero
+from pgtorch._runtime.recording import Kernel, guard
 from pgtorch.checks import as_policy, as_tensor, plain_policies
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.estimators.trace import Trace, broadcast
+from pgtorch.estimators.trace import Trace, broadcast, constant, score_gradient
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective
 from pgtorch.sampling.sums import sum_up
-from pgtorch.sampling.trajectories import Generators, prepare_walks
+from pgtorch.sampling.trajectories import Generators, draw_seeds, prepare_walks
 from pgtorch.sampling.walks import TdCredit
 
 GAE_DECAY = 0.95
@@ -35,21 +38,26 @@ def gae_trace(metric: Objective, horizon: int | None, trace_decay: float, discou
     return trace._replace(decay=trace.returns.gamma * trace_decay)
 
 
-def behaviour_of(mdp: Any, pi: Tensor, behavior: Any, trace: Trace) -> tuple[Array, Array]:
+def behaviour_of(mdp: Any, pi: Tensor, behavior: Any, trace: Trace) -> tuple[Tensor, Tensor]:
     """The rows of μ, and of ρ = π / μ."""
-    policies = trace.rows(plain_policies(mdp, pi)).numpy()
+    policies = trace.rows(plain_policies(mdp, pi))
     if behavior is None:
-        return policies, np.ones(policies.shape)
+        return policies, torch.ones_like(policies)
     try:
         given = plain_policies(mdp, as_tensor(behavior)).reshape(np.shape(behavior))
     except InputError as error:
         raise InputError(str(error).replace("pi ", "behavior ", 1)) from None
-    rows = trace.rows(torch.tensor(broadcast("behavior", given, pi.shape))).numpy()
-    if len(missed := np.argwhere((policies > 0) & (rows == 0))):
-        state, action = missed[0, 1] % pi.shape[-2], missed[0, 2]
-        raise InputError(f"behavior never takes action {action} in state {state}, which pi does.")
-    rows = rows / rows.sum(-1, keepdims=True)
-    return rows, policies / np.where(rows > 0, rows, 1)
+    rows = trace.rows(constant("behavior", given, pi.shape))
+
+    def check(missed: Tensor) -> None:
+        if len(found := missed.nonzero()):
+            raise InputError(
+                f"behavior never takes action {found[0, 2]} in state {found[0, 1] % pi.shape[-2]}, which pi does."
+            )
+
+    guard(check, lambda: Kernel(is_not_zero), policies * (rows == 0))
+    rows = rows / rows.sum(-1, True)
+    return rows, policies / rows.where(rows > 0, 1)
 
 
 class Critic(NamedTuple):
@@ -88,6 +96,7 @@ def values_at_the_cut(trace: Trace, values: Array, n_states: int) -> Array:
     return final if len(final) else np.zeros_like(values)
 
 
+@not_compiled
 def actor_critic(
     mdp: TabularMDP,
     pi: Float[Tensor, "*batch S A"],
@@ -114,8 +123,12 @@ def actor_critic(
     (acting, ratios), critics = behaviour_of(mdp, pi, behavior, trace), Critic.of(critic, action_critic, pi, trace)
     centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
     (task, start), fades, gamma, credits = trace.task(mdp, batch), trace.fades(), returns.gamma, []
-    for member, (bonus, values) in enumerate(zip(trace.bonuses(mdp, policies), critics.values, strict=True)):
-        paid, ratio, here = task.table.reward + bonus[task.state], ratios[member].ravel()[task.pair], values[task.state]
+    for member, (bonus, values) in enumerate(zip(trace.bonuses(mdp, policies).numpy(), critics.values, strict=True)):
+        paid, ratio, here = (
+            task.table.reward + bonus[task.state],
+            ratios[member].numpy().ravel()[task.pair],
+            values[task.state],
+        )
         terms = np.zeros((len(paid), 5))
         terms[:, 3], terms[:, 4] = ratio * paid, 1.0 if returns.long_run else gamma * ratio
         if critics.action_values is None:
@@ -125,6 +138,7 @@ def actor_critic(
         else:
             terms[:, 0], carried = critics.action_values[member].ravel()[task.pair], np.zeros(len(values))
         credits.append(TdCredit(task.pair, terms, fades, carried, trace.final_values(mdp.n_states)))
-    walks = prepare_walks(task, acting, start, check_count("episodes", episodes) * trace.horizon, generator)
+    steps = check_count("episodes", episodes) * trace.horizon
+    walks = prepare_walks(task, acting.numpy(), start, steps, draw_seeds(generator, len(acting)))
     tally = sum_up(walks, credits, episodes, policies.shape[1:], trace.weight)
-    return trace.surrogate(mdp, pi, tally, ratios=ratios)
+    return trace.surrogate(mdp, pi, policies, tally, score_gradient(policies, ratios * tally.returns))

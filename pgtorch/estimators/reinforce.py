@@ -13,15 +13,18 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.checks import as_policy
-from pgtorch.estimators.trace import Trace
+from pgtorch.estimators.trace import Trace, constant, score_gradient
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective
+from pgtorch.sampling.sums import Tally
 from pgtorch.sampling.trajectories import Generators
 
 TRACE_DECAY = 0.97
 
 
+@not_compiled
 def reinforce(
     mdp: TabularMDP,
     pi: Float[Tensor, "*batch S A"],
@@ -43,7 +46,16 @@ def reinforce(
     `discount_steps=False` drops γᵗ, as many implementations do; that is biased.
     """
     pi, trace = as_policy(mdp, pi), Trace.of(metric, horizon, trace_decay, discount_steps)
-    tally = trace.sample(mdp, pi, episodes, center, generator)
+    policies, batch = trace.policies(mdp, pi), trace.returns.batch(pi)
+    centers = constant("center", center if trace.returns.long_run else 0.0, batch).reshape(-1)
+    tally = trace.sample(mdp, policies, batch, episodes, centers, generator)
     if horizon is None:
         trace.check_cuts(tally.cut)
-    return trace.surrogate(mdp, pi, tally, baseline)
+    by_state = None if baseline is None else constant("baseline", baseline, pi.shape[:-1]).reshape(policies.shape[:-1])
+    return trace.surrogate(mdp, pi, policies, tally, reinforce_gradient(policies, tally, by_state))
+
+
+def reinforce_gradient(policies: Tensor, tally: Tally, baseline: Tensor | None) -> Tensor:
+    """Σ_t ωᵗ (G_t − b(S_t)) ∇log π(A_t|S_t), by π."""
+    credit = tally.returns if baseline is None else tally.returns - baseline[..., None] * tally.visits
+    return score_gradient(policies, credit)

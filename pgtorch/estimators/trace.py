@@ -7,6 +7,7 @@ need only add up ωᵗ G_t and ωᵗ for each pair. `credit_return` in `sampling
 the sums into a gradient.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -14,22 +15,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import check_not_vmapped, float64, scaled_by, transformed, unwrapped_apply
+from pgtorch._runtime.autograd import transformed, with_gradient
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.guards import is_not_finite, is_not_zero
+from pgtorch._runtime.recording import Kernel, guard, primitive, refuse_replay
 from pgtorch.arrays import as_numbers, plain_array
-from pgtorch.checks import in_form_of, plain_policies
-from pgtorch.entropy import entropy_bonus, entropy_slope
+from pgtorch.checks import plain_policies
+from pgtorch.entropy import NEGLIGIBLE, entropy_bonus, entropy_slope
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective, Returns, returns_of
-from pgtorch.sampling.sums import Tally, sum_up
-from pgtorch.sampling.trajectories import MAX_HORIZON, Generators, prepare_walks
+from pgtorch.sampling.sums import Tally, sum_up, tally_in_replay
+from pgtorch.sampling.trajectories import MAX_HORIZON, STEP_WORK, Generators, draw_seeds, prepare_walks, walker_of
 from pgtorch.sampling.unrolled import unrolled
 from pgtorch.sampling.walks import Credit
 from pgtorch.solver.graph import reaches_several_classes
 from pgtorch.weights import fixed_weights
 
 _NEGLIGIBLE, _LONGEST_DEFAULT, _LONG_RUN_STEPS = 1e-8, 100_000, 1000
+_FIRST_ONLY = "sampling estimates the first derivative only. Use the exact metric for second ones."
 
 
 def default_horizon(metric: Objective) -> int:
@@ -66,14 +70,12 @@ class Trace(NamedTuple):
 
     def fades(self) -> Array:
         """ωᵗ for each step."""
-        factors = np.full(self.horizon, self.fade)
-        factors[0] = 1
-        return factors.cumprod()
+        return _powers(self.fade, self.horizon)
 
-    def bonuses(self, mdp: Any, policies: Tensor) -> Array:
+    def bonuses(self, mdp: Any, policies: Tensor) -> Tensor:
         """What the entropy adds to each state's reward, [B, S]."""
         entropy = self.returns.entropy
-        return entropy_bonus(mdp, entropy, policies).numpy() if entropy else np.zeros(policies.shape[:-1])
+        return entropy_bonus(mdp, entropy, policies) if entropy else policies.new_zeros(policies.shape[:-1])
 
     def rows(self, by_pair: Tensor) -> Tensor:
         """A policy's tables as one, [B, S, A] or for a timed policy [B, T·S, A]."""
@@ -102,6 +104,8 @@ class Trace(NamedTuple):
         returns.batch(pi)
         if transformed(pi):
             raise InputError("a sampled gradient has no forward mode. Use `backward` or `torch.autograd.grad`.")
+        if mdp.live:
+            refuse_replay("the model requires grad")
         if returns.long_run and reaches_several_classes(mdp):
             raise InputError(
                 "several closed classes can be reached, and sampling for the long run would miss the gradient of "
@@ -109,46 +113,81 @@ class Trace(NamedTuple):
             )
         return self.rows(policies)
 
-    def sample(self, mdp: TabularMDP, pi: Tensor, episodes: int, center: Any, generator: Generators) -> Tally:
-        """The sums over `episodes` trajectories of each policy, with δ = the reward less `center`."""
-        returns, batch, policies = self.returns, self.returns.batch(pi), self.policies(mdp, pi)
-        centers = broadcast("center", center, batch).ravel() if returns.long_run else np.zeros(len(policies))
-        (task, start), fades, final = self.task(mdp, batch), self.fades(), self.final_values(mdp.n_states)
-        credits = []
-        for bonus, own in zip(self.bonuses(mdp, policies), centers, strict=True):
-            paid = task.table.reward + bonus[task.state] if returns.entropy else task.table.reward
-            credits.append(Credit(task.pair, paid, fades, returns.gamma, self.decay, own, final))
-        walks = prepare_walks(
-            task, policies.numpy(), start, check_count("episodes", episodes) * self.horizon, generator
-        )
-        return sum_up(walks, credits, episodes, policies.shape[1:], self.weight)
+    def sample(
+        self,
+        mdp: TabularMDP,
+        policies: Tensor,
+        batch: tuple[int, ...],
+        episodes: int,
+        centers: Tensor,
+        generator: Generators,
+    ) -> Tally:
+        """The sums over `episodes` trajectories of each of the `policies`, with δ = the reward less its center."""
+        (task, start), steps = self.task(mdp, batch), check_count("episodes", episodes) * self.horizon
+        final = self.final_values(mdp.n_states)
+        credit = Credit(task.pair, task.table.reward, self.fades(), self.returns.gamma, self.decay, 0.0, final)
 
-    def check_cuts(self, cut: Array) -> None:
+        def tally(policies: Tensor, bonuses: Tensor, centers: Tensor, seeds: Tensor) -> Tally:
+            credits = [
+                credit._replace(
+                    reward=credit.reward + bonus[task.state] if len(bonus) else credit.reward, center=center
+                )
+                for bonus, center in zip(bonuses.numpy(), centers.tolist(), strict=True)
+            ]
+            walks = prepare_walks(task, policies.numpy(), start, steps, seeds)
+            return sum_up(walks, credits, episodes, policies.shape[1:], self.weight)
+
+        def kernel() -> Kernel:
+            scratch = np.empty(len(task.pair)), np.empty((task.mask.size, 2))
+            constants = walker_of(task, start, episodes, self.horizon), credit, task.state, *scratch
+            return Kernel(tally_in_replay, (*constants, episodes, self.weight), STEP_WORK * steps * len(policies))
+
+        bonuses = self.bonuses(mdp, policies) if self.returns.entropy else policies.new_zeros(len(policies), 0)
+        return Tally(*primitive(tally, kernel, policies, bonuses, centers, draw_seeds(generator, len(policies))))
+
+    def check_cuts(self, cut: Tensor) -> None:
         """Refuse an estimate if the cap on the default horizon left out a part of the return that still counts."""
-        endless = not self.returns.long_run and not self.returns.time_limit
-        if endless and cut.max(initial=0) * self.returns.gamma**self.horizon > 100 * _NEGLIGIBLE:
-            raise InputError(
-                f"episodes were cut at the default horizon of {self.horizon:,} steps while their rewards still "
-                "counted, so the estimate would be biased. Choose a `horizon` yourself, or use a smaller gamma."
-            )
+        is_endless = not self.returns.long_run and not self.returns.time_limit
+        left = self.returns.gamma**self.horizon
 
-    def surrogate(
-        self, mdp: Any, pi: Tensor, tally: Tally, baseline: Any = None, ratios: Array | float = 1.0
-    ) -> Tensor:
+        def check(cut: Tensor) -> None:
+            if (cut * left > 100 * _NEGLIGIBLE).any():
+                raise InputError(
+                    f"episodes were cut at the default horizon of {self.horizon:,} steps while their rewards still "
+                    "counted, so the estimate would be biased. Choose a `horizon` yourself, or use a smaller gamma."
+                )
+
+        if is_endless and left > 100 * _NEGLIGIBLE:
+            guard(check, lambda: Kernel(is_not_zero), cut)
+
+    def surrogate(self, mdp: Any, pi: Tensor, policies: Tensor, tally: Tally, by_pi: Tensor) -> Tensor:
         """A tensor whose value is the estimate of the metric, and whose gradient by `pi` is the mean of ĝ.
 
-        Off-policy, each pair's ψ is weighted by its entry of `ratios`.
+        `by_pi` is that from `score_gradient`. The entropy bonus also depends on π directly.
         """
-        policies = float64(pi.detach()).cpu().reshape(tally.visits.shape)
-        credit, table = tally.returns, policies.numpy()
-        if baseline is not None:
-            by_state = broadcast("baseline", baseline, pi.shape[:-1]).reshape(-1, table.shape[1], 1)
-            credit = credit - by_state * tally.visits
-        gradient = ratios * credit / np.where(table > 0, table, 1)  # ∇log π = ∇π / π
-        if self.returns.entropy:  # the bonus also depends on π directly
-            gradient += tally.visits.sum(-1, keepdims=True) * entropy_slope(mdp, self.returns.entropy, policies).numpy()
-        gradient -= (table * gradient).sum(-1, keepdims=True)
-        return _with_gradient(pi, tally.value.reshape(self.returns.batch(pi)), gradient.reshape(pi.shape))
+        if self.returns.entropy:
+            by_pi = by_pi + tally.visits.sum(-1, True) * entropy_slope(mdp, self.returns.entropy, policies)
+        return with_gradient(pi, tally.value.view(self.returns.batch(pi)), by_pi.reshape(pi.shape), _FIRST_ONLY)
+
+
+def score_gradient(policies: Tensor, credit: Tensor) -> Tensor:
+    """The gradient by π of Σ `credit` · log π, with π counted as normalised."""
+    return credit / policies.clamp(min=NEGLIGIBLE) - credit.sum(-1, True)
+
+
+@functools.lru_cache(maxsize=8)
+def _powers(base: float, count: int) -> Array:
+    factors = np.full(count, base)
+    factors[0] = 1
+    return factors.cumprod()
+
+
+def constant(name: str, values: Any, shape: tuple[int, ...]) -> Tensor:
+    """`broadcast` as a tensor, which a replay follows if `values` is one."""
+    if not isinstance(values, Tensor):
+        return torch.tensor(broadcast(name, values, shape))
+    guard(lambda values: broadcast(name, values, shape), lambda: Kernel(is_not_finite), values.detach())
+    return values.detach().cpu().double().expand(shape)
 
 
 def broadcast(name: str, values: Any, shape: tuple[int, ...]) -> Array:
@@ -160,33 +199,3 @@ def broadcast(name: str, values: Any, shape: tuple[int, ...]) -> Array:
         return np.broadcast_to(array, shape)
     except ValueError:
         raise InputError(f"{name} must have shape {list(shape)}, not {list(array.shape)}.") from None
-
-
-class _WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pi: Tensor, value: Array, gradient: Array) -> Tensor:
-        ctx.save_for_backward(pi)
-        ctx.gradient = gradient
-        return in_form_of(pi, value)
-
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
-        if not torch.is_grad_enabled():
-            return scaled_by(outer, ctx.gradient), None, None
-        check_not_vmapped()
-        (pi,) = ctx.saved_tensors
-        gradient = _NoDerivative.apply(pi, in_form_of(pi, ctx.gradient))
-        return outer[(..., *[None] * (gradient.ndim - outer.ndim))] * gradient, None, None
-
-
-_with_gradient = unwrapped_apply(_WithGradient)
-
-
-class _NoDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pi: Tensor, gradient: Tensor) -> Tensor:
-        return gradient.clone()
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> None:
-        raise InputError("sampling estimates the first derivative only. Use the exact metric for second ones.")

@@ -16,7 +16,7 @@ from pgtorch.agents.actor_critic import ActorCritic
 from pgtorch.agents.adam import Adam
 from pgtorch.agents.learner import Learner
 from pgtorch.agents.loop import adam_defaults, check_parts
-from pgtorch.agents.natural import NaturalGradient
+from pgtorch.agents.natural import NaturalGradient, sampled_defaults
 from pgtorch.agents.ppo import PPO
 from pgtorch.agents.sampled import Reinforce
 from pgtorch.agents.stepped import EnvReinforce
@@ -121,10 +121,10 @@ def _sgd_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[
 def _natural_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[str, Any]:
     if is_exact and is_table(policy):
         return {"lr": 0.01, "growth": 1.1}
-    # The step is η A / (1 − γ), so this moves a logit by a fixed multiple of its advantage whatever γ is.
-    returns = returns_or_plain(metric)
-    rate = 0.5 / max(returns.entropy, 1) / returns.effective_horizon
-    return {"lr": float(f"{rate:.3g}"), "max_change": 0.5} | ({} if is_table(policy) else {"damping": 1e-3})
+    limits = sampled_defaults(policy, returns_or_plain(metric))
+    return {"lr": limits.lr, "max_change": limits.max_change} | (
+        {} if is_table(policy) else {"damping": limits.damping}
+    )
 
 
 PARTS: dict[str, dict[str, Part]] = {

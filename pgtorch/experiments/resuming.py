@@ -77,7 +77,7 @@ def _check_state_is_saved(path: Path, settings: Settings, world: World) -> None:
     if not unsaved:
         return
     before = Watch(unsaved, (TabularMDP,)).contents()
-    deque(learn(world.mdp, [trial], 0, 2), 0)
+    deque(learn(world.mdp, [trial], 0, 2, compile=False), 0)
     after = Watch(unsaved, (TabularMDP,)).contents()
     if changed := [name for name in before | after if before.get(name) != after.get(name)]:
         raise InputError(

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from pgtorch._runtime.threads import serial_torch
-from pgtorch.agents.learner import Learner, check_finite
-from pgtorch.agents.loop import learn, measure
+from pgtorch.agents.learner import Learner, check_finite, measure
+from pgtorch.agents.loop import learn
 from pgtorch.agents.record import Record
 from pgtorch.disk import locked
 from pgtorch.envs.readers.sources import World
@@ -43,7 +43,7 @@ def dry_run(settings: Settings, world: World, seeds: int) -> Settings:
         raise InputError(world.barren)
     folder.config_text(settings)
     learner = build_learner(settings, world)
-    ((record,),) = learn(world.mdp, [learner], 0, 1)
+    (record,), *_ = learn(world.mdp, [learner], 0, 3 if settings.compile else 1, compile=bool(settings.compile))
     if record.pi.shape[-2:] != world.shape or (record.objective.numel() > 1 and record.pi.ndim > 2):
         raise InputError(f"the policy must give pi of shape {list(world.shape)}, not {list(record.pi.shape)}.")
     check_logged(record)
@@ -113,7 +113,9 @@ class _Group:
             self._save()
         try:
             truths, saved = self._truths(), time.monotonic()
-            for records in learn(self.mdp, self.learners, self.updates, self.settings.updates, self._wanted):
+            for records in learn(
+                self.mdp, self.learners, self.updates, self.settings.updates, self._wanted, self.settings.compile
+            ):
                 number = records[0].update
                 self.updates = number + 1
                 if folder.is_logged(number):
@@ -155,7 +157,7 @@ class _Group:
     def _log(self, records: list[Record], truths: list[Truth | None], applied: bool) -> None:
         self.rows = rows_of(records, truths, self.settings, self.best)
         for writer, learner, record, row in zip(self.writers, self.learners, records, self.rows, strict=True):
-            writer.log(record.update, learner.env_steps - applied * record.env_steps, row)
+            writer.log(record.update, learner.env_steps - applied * int(record.env_steps), row)
 
     def _check_finite(self) -> None:
         for learner in self.learners:

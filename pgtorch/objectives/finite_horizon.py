@@ -6,12 +6,10 @@ Its policy gradient theorem, with ρ_t(s) = γᵗ Pr(S_t = s) and q_t(s, a) = r(
 
     ∇J = Σ_{t<T} Σ_s ρ_t(s) Σ_a ∇π_t(a|s) q_t(s, a).
 
-Autograd finds that from the definition. `_Theorem` is the same by one compiled pass each way.
+Autograd finds that from the definition. `passes` is the same by one compiled pass each way.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from torch.nn.functional import one_hot
 
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import spread
 from pgtorch.arrays import Numbers, plain_array, shaped
@@ -29,8 +28,9 @@ from pgtorch.entropy import entropy_bonus, entropy_weights
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.chain import add_up, normalised
-from pgtorch.objectives.passes import Links, links_both_ways, pass_backwards, pass_forwards, sum_over_steps
+from pgtorch.objectives.passes import finish, go, passes_of, place
 from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.replayed import ADVANTAGES, GRADIENT, OCCUPANCY, replayed
 from pgtorch.objectives.shortcut import FirstOrder, is_ordinary, shortcut
 from pgtorch.weights import Weights, check_weights, fixed_weights, is_stationary
 
@@ -64,6 +64,8 @@ class FiniteHorizon:
         limit = {"time_limit": self.time_limit, "final_values": self.final_values, "timed": self.timed}
         return Returns(self.gamma, self.weights, self.entropy, **limit)
 
+    @not_compiled
+    @replayed(GRADIENT)
     def __call__(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         pi, weights, final = self._problem(mdp, pi)
 
@@ -76,15 +78,14 @@ class FiniteHorizon:
             return by_definition(pi)
 
         def by_theorem(policies: Array, bonus: Array, found: FirstOrder) -> None:
-            differentiate = len(found.gradient) > 0
             tables = plain_policies(mdp, torch.from_numpy(policies)).unflatten(0, (-1, self._tables)).numpy()
-            for member, own in enumerate(tables):
-                theorem = _Theorem(self, mdp, own, bonus[member], weights[member % len(weights)], final, differentiate)
-                found.value[member] = theorem.value
-                if differentiate:
-                    found.gradient[member] = theorem.gradient()
-                if differentiate and bonus.size:
-                    found.by_bonus[member] = theorem.occupancy
+            value, gradient, occupancy = self._by_passes(
+                mdp, tables, bonus, weights, final, True, len(found.gradient) > 0
+            )
+            found.value[:] = value
+            if len(found.gradient):
+                found.gradient[:] = (gradient / tables.sum(-1, keepdims=True)).reshape(policies.shape)
+                found.by_bonus[:] = occupancy.reshape(bonus.shape) if bonus.size else 0
 
         return shortcut(mdp, pi, self.entropy, by_theorem, by_definition, axes=3 if self.timed else 2)
 
@@ -102,16 +103,16 @@ class FiniteHorizon:
             values = add_up(flows[t % self._tables] * q, mdp.state, mdp.n_states) + bonuses[t % self._tables]
         return values
 
+    @not_compiled
+    @replayed(ADVANTAGES)
     def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         """A_t for a timed policy. For a stationary one, its mean over the steps at which each state is visited."""
-        pi, weights, final = self._problem(mdp, pi)
-        found = [theorem.advantages() for theorem in self._theorems(mdp, pi, weights, final)]
-        return in_form_of(pi, np.reshape(found, pi.shape))
+        return in_form_of(pi, self._terms(mdp, pi)[0].reshape(pi.shape))
 
+    @not_compiled
+    @replayed(OCCUPANCY)
     def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
-        pi, weights, final = self._problem(mdp, pi)
-        found = [theorem.occupancy for theorem in self._theorems(mdp, pi, weights, final)]
-        return in_form_of(pi, np.reshape(found, pi.shape[:-1]))
+        return in_form_of(pi, self._terms(mdp, pi)[1].reshape(pi.shape[:-1]))
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
         """Backward induction."""
@@ -158,76 +159,31 @@ class FiniteHorizon:
         self._check_size(mdp, 8 * len(mdp.pair) if self.timed or not is_ordinary(mdp, pi) else 3 * mdp.n_states)
         return pi, fixed_weights(mdp, self.weights, self.returns().batch(pi)), self._final(mdp)
 
-    def _theorems(self, mdp: TabularMDP, pi: Tensor, weights: Any, final: Any) -> Iterator["_Theorem"]:
-        weights, final, mdp = plain_array(weights), plain_array(final), mdp.snapshot()
-        for member, tables in enumerate(plain_policies(mdp, pi).unflatten(0, (-1, self._tables))):
-            bonus = entropy_bonus(mdp, self.entropy, tables / tables.sum(-1, True)).numpy()
-            yield _Theorem(self, mdp, tables.numpy(), bonus, weights[member % len(weights)], final, True)
+    def _terms(self, mdp: TabularMDP, pi: Tensor) -> tuple[Array, Array]:
+        """The advantages and the occupancy."""
+        pi, weights, final = self._problem(mdp, pi)
+        tables = plain_policies(mdp, pi).unflatten(0, (-1, self._tables))
+        bonus = entropy_bonus(mdp, self.entropy, tables / tables.sum(-1, True)).numpy()
+        return self._by_passes(
+            mdp.snapshot(), tables.numpy(), bonus, plain_array(weights), plain_array(final), False, True
+        )[1:]
 
-
-class _Theorem:
-    """The terms of the gradient for one policy, whose `tables` [K, S, A] are one, or one for each step."""
-
-    def __init__(
-        self,
-        metric: FiniteHorizon,
-        mdp: TabularMDP,
-        tables: Array,
-        bonus: Array,
-        start: Array,
-        final: Array,
-        both_ways: bool,
-    ) -> None:
-        self.metric, self.mdp, table = metric, mdp, mdp.table
-        self.totals = np.einsum("ksa->ks", tables)[..., None]
-        self.pi = tables / self.totals
-        rewards = np.zeros((len(tables), mdp.n_states + 1))
-        rewards[:, :-1] = np.einsum("ksa,sa->ks", self.pi, mdp.mean_rewards) + (bonus if bonus.size else 0)
-        flows = metric.gamma * table.probability * self.pi.reshape(len(tables), -1)[:, mdp.pair]
-        self.by_tail, by_head = mdp.derived(links_both_ways)
-        restart = table.initial if mdp.restarts else table.initial[:0]
-        self.values = np.empty((metric.time_limit + 1, mdp.n_states + 1))
-        self.visits = np.empty((metric.time_limit if both_ways else 1, mdp.n_states + 1))
-        self.values[-1], self.visits[0] = np.append(final, 0.0), np.append(start, 0.0)
-
-        def on(links: Links) -> Array:
-            return np.array([np.bincount(links.of_outcome, row) for row in flows])
+    def _by_passes(
+        self, mdp: TabularMDP, pi: Array, bonus: Array, weights: Array, final: Array, is_gradient: bool, both_ways: bool
+    ) -> tuple[Array, Array, Array]:
+        """For `pi` [B, K, S, A]: the values, the gradients or else the advantages, and the occupancies."""
+        passes, pi = passes_of(mdp, self.gamma, self.time_limit, self._tables, final), pi / pi.sum(-1, keepdims=True)
+        value, table, occupancy = np.empty(len(pi)), np.empty(pi.shape), np.empty(pi.shape[:-1])
 
         def task(first: int, stop: int) -> None:
-            if first == 0:
-                pass_backwards(self.by_tail, on(self.by_tail), rewards, restart, self.values)
-            if stop == 2:
-                pass_forwards(by_head, on(by_head), np.zeros(mdp.n_states + 1), restart, self.visits)
+            for direction in range(first, stop):
+                go(passes, direction == 1)
 
-        spread(task, 1 + both_ways, 0.5 * metric.time_limit * len(mdp.pair))
-        self.value = float((start * self.values[0, :-1]).sum())
-
-    @cached_property
-    def occupancy(self) -> Array:
-        """[K, S]."""
-        return self.visits[:, :-1] if self.metric.timed else self.visits[:, :-1].sum(0, keepdims=True)
-
-    def _q(self) -> Array:
-        """[K, S, A]."""
-        mdp = self.mdp
-        if self.metric.timed:
-            following = self.values[1:, mdp.head]
-        else:
-            sums = np.zeros(len(self.by_tail.other))
-            sum_over_steps(self.by_tail, self.visits, self.values, sums)
-            visits = self.occupancy[:, mdp.state]
-            following = self.values[1:2, mdp.head]  # for a state that is never visited
-            np.divide(sums[self.by_tail.of_outcome], visits, out=following, where=visits > 0)
-        return np.asarray(mdp.mean_rewards + self.metric.gamma * np.array([mdp.expected(row) for row in following]))
-
-    def _centred(self, q: Array) -> Array:
-        for _ in range(2):  # twice keeps the tiny advantage of a nearly certain action, which once would round away
-            q = q - np.einsum("ksa,ksa->ks", self.pi, q)[..., None]
-        return np.asarray(q * self.mdp.mask)
-
-    def advantages(self) -> Array:
-        return self._centred(self._q())
-
-    def gradient(self) -> Array:
-        """∂J/∂π, with the bonus held fixed."""
-        return np.asarray(self.occupancy[..., None] / self.totals * self.advantages())
+        for member, tables in enumerate(pi):
+            start = weights[member % len(weights)]
+            place(passes, tables, bonus[member].reshape(self._tables, bonus[member].size // self._tables), start)
+            spread(task, 1 + both_ways, 0.5 * self.time_limit * len(mdp.pair))
+            value[member] = (start * passes.values[0, :-1]).sum()
+            if both_ways:
+                finish(passes, tables, is_gradient, table[member], occupancy[member])
+        return value, table, occupancy

@@ -280,6 +280,33 @@ def _evaluate(
                 found.by_bonus[member, s] = space.visits[s]
 
 
+@step_kernel
+def theorem_in_replay(
+    problem: Problem, weights: Array, allowed: Array, scale: float, is_gradient: bool, whole: Array,
+    pi: Array, bonus: Array, value: Array, table: Array, visits: Array,
+) -> bool:  # fmt: skip
+    """Fill `value`, `visits`, and `table` with the gradient or else the advantages."""
+    space = divide(problem, len(allowed), whole)
+    for k in range(len(pi)):
+        policy, own_bonus, q = pi[k, 0], bonus[k, 0], table[k, 0]
+        clear(space)
+        if not factorise(problem, policy, own_bonus, space, first_root(problem), 0.0):
+            return True
+        value[k] = scale * find_visits(problem, space, weights[k % len(weights)])
+        if math.isnan(value[k]):
+            return True
+        if len(problem.roots) and not is_gradient:
+            anchor(problem, policy, own_bonus, space)
+        find_action_values(problem, space, q, 1.0)
+        for s in range(len(allowed)):
+            visits[k, 0, s] = scale * space.visits[s]
+            space.visits[s] = visits[k, 0, s] if is_gradient else 1.0
+        to_gradient(policy, space.visits, q)
+        for entry in range(allowed.size):
+            at(q, entry)[0] *= at(allowed, entry)[0]
+    return False
+
+
 @lean_kernel
 def _assemble_in(problem: Problem, pi: Array, bonus: Array, whole: Array) -> bool:
     return _assemble(problem, pi, bonus, divide(problem, len(pi), whole), first_root(problem), 0.0)

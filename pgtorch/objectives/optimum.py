@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import differentiated, first_order_only, underivable
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.arrays import as_numbers, plain_array
 from pgtorch.checks import check_mdp
 from pgtorch.errors import InputError
@@ -17,6 +18,7 @@ from pgtorch.objectives.protocol import Objective, Optimum, knows, returns_of, u
 _ONLY_THE_VALUE = "with limits on costs, only the first derivative of the optimum's value is known."
 
 
+@not_compiled
 def optimum(mdp: TabularMDP, metric: Objective, *, costs: Any = None, limits: Any = None) -> Optimum:
     """The best value of `metric` over all policies, and a policy that has it. That is best from every state.
 

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, lean_kernel
+from pgtorch._runtime.compiled import Array, lean_kernel, step_kernel
+from pgtorch._runtime.guards import is_not_policy
 from pgtorch._runtime.intrinsics import at
 from pgtorch.mdp import TabularMDP, of_links
+from pgtorch.objectives.fused import to_gradient
+from pgtorch.objectives.taped import ROUNDING
 from pgtorch.solver.arithmetic import dot
 
 
@@ -80,3 +83,118 @@ def sum_over_steps(links: Links, visits: Array, values: Array, result: Array) ->
         for tail in range(size):
             for link in range(starts[tail], starts[tail + 1]):
                 result[link] += visits[t, tail] * values[t + 1, head[link]]
+
+
+class Passes(NamedTuple):
+    """A problem with T steps and K tables, and the scratch for one policy."""
+
+    by_tail: Links
+    by_head: Links
+    pair: Array
+    head: Array
+    flow: Array  # γ p of each outcome
+    rewards: Array  # r(s, a)
+    allowed: Array  # 1 or 0
+    restart: Array  # the start distribution, or nothing if episodes end
+    backwards: Array  # [K, links]: the weights by tail
+    forwards: Array  # and by head
+    paid: Array  # [K + 1, S + 1]: each table's r_π with any bonus, and a row of zeros
+    values: Array  # [T + 1, S + 1]
+    visits: Array  # [T, S + 1]
+    sums: Array  # [links]
+    ones: Array  # [S]
+
+
+def passes_of(mdp: TabularMDP, gamma: float, steps: int, tables: int, final: Array) -> Passes:
+    (by_tail, by_head), table, n = mdp.derived(links_both_ways), mdp.table, mdp.n_states
+    model = mdp.pair, mdp.head, gamma * table.probability, mdp.mean_rewards, mdp.mask.astype(float)
+    weights, values = np.empty((2, tables, len(by_tail.other))), np.empty((steps + 1, n + 1))
+    values[-1] = np.append(final, 0.0)
+    scratch = np.zeros((tables + 1, n + 1)), values, np.empty((steps, n + 1)), np.empty(weights.shape[-1]), np.ones(n)
+    return Passes(by_tail, by_head, *model, table.initial[: n if mdp.restarts else 0], weights[0], weights[1], *scratch)
+
+
+@lean_kernel
+def place(passes: Passes, pi: Array, bonus: Array, start: Array) -> None:
+    """Get both passes ready for `pi` [K, S, A], whose rows sum to 1."""
+    n_states, n = passes.rewards.shape
+    for k in range(len(pi)):
+        backwards, forwards, table = at(passes.backwards[k], 0), at(passes.forwards[k], 0), at(pi[k], 0)
+        for link in range(len(passes.sums)):
+            backwards[link] = forwards[link] = 0
+        for o in range(len(passes.pair)):
+            weight = table[at(passes.pair, o)[0]] * at(passes.flow, o)[0]
+            backwards[at(passes.by_tail.of_outcome, o)[0]] += weight
+            forwards[at(passes.by_head.of_outcome, o)[0]] += weight
+        for s in range(n_states):
+            paid = bonus[k, s] if bonus.size else 0.0
+            for entry in range(s * n, s * n + n):
+                paid += table[entry] * at(passes.rewards, entry)[0]
+            passes.paid[k, s] = paid
+    for s in range(n_states + 1):
+        passes.visits[0, s] = start[s] if s < n_states else 0.0
+
+
+@lean_kernel
+def go(passes: Passes, is_forwards: bool | np.bool_) -> None:
+    if is_forwards:
+        pass_forwards(passes.by_head, passes.forwards, passes.paid[-1], passes.restart, passes.visits)
+    else:
+        pass_backwards(passes.by_tail, passes.backwards, passes.paid[:-1], passes.restart, passes.values)
+
+
+@lean_kernel
+def finish(passes: Passes, pi: Array, is_gradient: bool, table: Array, occupancy: Array) -> None:
+    """After both passes, fill `occupancy` [K, S], and `table` with the gradient or else the advantages.
+
+    One table for all steps has, in each state, the mean of q_t over its visits, or q_0 if it has none.
+    """
+    (n_states, n), is_shared = passes.rewards.shape, len(pi) < len(passes.visits)
+    for entry in range(occupancy.size):
+        at(occupancy, entry)[0] = 0
+    for t in range(len(passes.visits)):
+        own, visits = at(occupancy[0 if is_shared else t], 0), at(passes.visits[t], 0)
+        for s in range(n_states):
+            own[s] += visits[s]
+    if is_shared:
+        passes.sums[:] = 0
+        sum_over_steps(passes.by_tail, passes.visits, passes.values, passes.sums)
+    for k in range(len(pi)):
+        q, following = at(table[k], 0), at(passes.values[k + 1], 0)
+        for entry in range(n_states * n):
+            q[entry] = at(passes.rewards, entry)[0]
+        s = 0
+        for o in range(len(passes.pair)):
+            while passes.pair[o] >= (s + 1) * n:
+                s += 1
+            if is_shared and occupancy[0, s] > 0:
+                later = passes.sums[passes.by_tail.of_outcome[o]] / occupancy[0, s]
+            else:
+                later = following[passes.head[o]]
+            q[passes.pair[o]] += passes.flow[o] * later
+        to_gradient(pi[k], occupancy[k] if is_gradient else passes.ones, table[k])
+        for entry in range(n_states * n):
+            q[entry] *= at(passes.allowed, entry)[0]
+
+
+@step_kernel
+def passes_in_replay(
+    passes: Passes,
+    weights: Array,
+    is_gradient: bool,
+    pi: Array,
+    bonus: Array,
+    value: Array,
+    table: Array,
+    visits: Array,
+) -> bool:
+    if is_not_policy(passes.allowed, ROUNDING, pi):
+        return True
+    for k in range(len(pi)):
+        start = weights[k % len(weights)]
+        place(passes, pi[k], bonus[k], start)
+        go(passes, np.bool_(False))
+        go(passes, np.bool_(True))
+        finish(passes, pi[k], is_gradient, table[k], visits[k])
+        value[k] = dot(at(start, 0), at(passes.values, 0), len(start))
+    return False

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import batched, check_not_vmapped, unwrapped_apply
 from pgtorch._runtime.compiled import Array, inner_kernel, lean_kernel
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.mdp import TabularMDP
 from pgtorch.objectives.fused import (
     Problem,
@@ -134,6 +135,7 @@ class _Quantity(torch.autograd.Function):
         return torch.from_numpy(np.where(mdp.mask, kept, -np.inf) if kind == ACTION_VALUES else result.copy())
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
         (pi,), higher = ctx.saved_tensors, torch.is_grad_enabled()
         check_not_vmapped()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import scaled_by, transformed, unwrapped_apply
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.checks import checked
 from pgtorch.entropy import entropy_bonus, entropy_slope
 from pgtorch.mdp import TabularMDP
@@ -69,6 +70,7 @@ class _Shortcut(torch.autograd.Function):
         return torch.from_numpy(value.reshape(given.shape[: -ctx.axes]))
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():  # a higher derivative is coming
             pi = ctx.saved_tensors[0].clone()  # differentiating by pi itself would fire its hooks a second time

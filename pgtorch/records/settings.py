@@ -110,6 +110,9 @@ class Settings:
     """How many steps to take."""
     seed: int = 0
     """The seed of the first logits and of all sampling."""
+    compile: bool | None = None
+    """Record one update and replay it in a kernel, which is far faster on small worlds. By default that is done if all
+    parts are built in and it pays. --compile does it for your own parts too, and --no-compile never."""
     record: Literal["full", "minimal"] = "full"
     """minimal writes only config.toml, metrics.csv and summary.json."""
 
@@ -183,11 +186,11 @@ def _fits(value: Any, hint: Any) -> bool:
         return isinstance(value, dict)
     if get_args(hint):
         return any(_fits(value, option) for option in get_args(hint))
-    return not isinstance(value, bool) and isinstance(value, int | float if hint is float else hint)
+    return (hint is bool or not isinstance(value, bool)) and isinstance(value, int | float if hint is float else hint)
 
 
 def _describe(hint: Any) -> str:
-    words = {int: "a whole number", float: "a number", str: "text", dict: "a table of arguments"}
+    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a table of arguments"}
     if (kind := get_origin(hint) or hint) in words:
         return words[kind]
     return " or ".join(o if isinstance(o, str) else _describe(o) for o in get_args(hint) if o is not type(None))

@@ -1,28 +1,35 @@
 """Streams of experience that go on from call to call, step by step, for agents that learn as they act."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, lean_kernel
-from pgtorch._runtime.intrinsics import at
-from pgtorch.mdp import Table
-from pgtorch.sampling.tables import Tables, pick
-from pgtorch.sampling.walks import draw_bits
+from pgtorch._runtime.intrinsics import at, wide_product
+from pgtorch._runtime.memory import memory_limit
+from pgtorch._runtime.recording import Kernel, as_array, by_kernel, refuse_replay
+from pgtorch.errors import InputError
+from pgtorch.mdp import Table, TabularMDP
+from pgtorch.sampling.tables import Tables, pick, tables_of
+from pgtorch.sampling.walks import draw_bits, first_bits
 
 #: A stream is a row of its random bits, its state (−1 between episodes) and the steps of its episode so far.
 BITS, STATE, TIME = range(3)
+_KINDS = torch.int64, torch.int64, torch.float64, torch.int64, torch.int64, torch.bool  # of the fields of Steps
+_STEP_BYTES = 200
 
 
 class Steps(NamedTuple):
     """Steps, stream after stream. A *piece* is a run of steps in one episode."""
 
-    state: Array
-    action: Array
-    reward: Array
-    following: Array  # the next state, or −1 after termination
-    time: Array
-    last: Array  # whether its piece ends here
+    state: Tensor
+    action: Tensor
+    reward: Tensor
+    following: Tensor  # the next state, or −1 after termination
+    time: Tensor
+    last: Tensor  # whether its piece ends here
 
 
 class Rules(NamedTuple):
@@ -46,7 +53,7 @@ def _choose(chances: Pointer, n: int, bits: np.uint64) -> int:
 @inner_kernel
 def begin(rules: Rules, stream: Pointer) -> int:
     """The stream's state, in a new episode if the last is over."""
-    if stream[STATE] < 0:
+    if stream[STATE] < 0 or stream[TIME] >= rules.horizon:
         stream[STATE], stream[TIME] = pick(rules.start, 0, draw_bits(stream, BITS)), 0
     state: int = stream[STATE]
     return state
@@ -68,28 +75,110 @@ def advance(rules: Rules, stream: Pointer, chances: Pointer, n_actions: int) -> 
     return action, at(table.reward, o)[0], following
 
 
+def rules_of(task: TabularMDP, start: Array, horizon: int) -> Rules:
+    table, whole = task.table, np.array([0, task.n_states])
+    return Rules(table, tables_of(whole, start), tables_of(whole, table.initial), task.restarts, horizon)
+
+
 @lean_kernel
-def play_streams(rules: Rules, pi: Array, streams: Array, rollout: int, steps: Steps) -> int:
-    """`rollout` steps of each stream or, if that is 0, one whole episode. Returns how many steps that made."""
-    count, n_actions = 0, pi.shape[1]
+def _start(seed: Array, streams: Array) -> bool:
+    for index in range(len(streams)):
+        streams[index, BITS], streams[index, STATE], streams[index, TIME] = first_bits(seed[0], index), -1, 0
+    return False
+
+
+def new_streams(seed: Tensor, count: int) -> Tensor:
+    """That many streams, [count, 3], from one seed."""
+    return by_kernel(Kernel(_start), [seed], [torch.empty(count, 3, dtype=torch.int64)])[0]
+
+
+@inner_kernel
+def _play(rules: Rules, pi: Array, streams: Array, rollout: int, steps: Any, most: int) -> int:
+    """Returns how many steps it made, and keeps them if `steps` has room. It gives up past the `most`."""
+    (states, actions, rewards, followings, times, lasts), count, n_actions = steps, 0, pi.shape[1]
     for index in range(len(streams)):
         stream = at(streams, 3 * index)
         for k in range(rollout or rules.horizon):
-            steps.state[count] = state = begin(rules, stream)
-            steps.time[count] = stream[TIME]
+            state = begin(rules, stream)
+            time = stream[TIME]
             action, reward, following = advance(rules, stream, at(pi, state * n_actions), n_actions)
-            steps.action[count], steps.reward[count], steps.following[count] = action, reward, following
-            steps.last[count] = stream[STATE] < 0 or k == rollout - 1
+            if count < len(states):
+                states[count], actions[count], rewards[count], followings[count] = state, action, reward, following
+                times[count], lasts[count] = time, stream[STATE] < 0 or k == rollout - 1
             count += 1
             if not rollout and stream[STATE] < 0:
                 break
+        if count > most:
+            break
     return count
 
 
 @lean_kernel
-def trace_back(signals: Array, decays: Array, last: Array, sums: Array) -> None:
-    """G_t = δ_t + c_{t+1} G_{t+1} within each piece."""
+def _count_steps(rules: Rules, pi: Array, streams: Array, nowhere: Any, most: int) -> int:
+    return _play(rules, pi, streams, 0, nowhere, most)
+
+
+@lean_kernel
+def _keep_steps(
+    rules: Rules, rollout: int, pi: Array, before: Array,
+    after: Array, state: Array, action: Array, reward: Array, following: Array, time: Array, last: Array,
+) -> bool:  # fmt: skip
+    for entry in range(before.size):
+        at(after, entry)[0] = at(before, entry)[0]
+    _play(rules, pi, after, rollout, (state, action, reward, following, time, last), len(state))
+    return False
+
+
+def check_room(steps: int) -> None:
+    if steps > memory_limit() // _STEP_BYTES:
+        raise InputError(
+            f"{steps:,} steps or more in one update are too many to hold. Use fewer episodes, or a rollout."
+        )
+
+
+def play_streams(rules: Rules, pi: Tensor, streams: Tensor, rollout: int | None) -> Steps:
+    """`rollout` more steps of each of the `streams`, which move on, or with None one whole episode of each."""
+    size = len(streams) * (rollout or rules.horizon)
+    if not rollout and not rules.restarts and rules.table.terminated.any():
+        refuse_replay("the number of steps differs from update to update, as episodes terminate. A rollout fixes it")
+        nowhere = tuple(as_array(torch.empty(0, dtype=kind)) for kind in _KINDS)
+        size = _count_steps(
+            rules, as_array(pi.contiguous()), streams.numpy().copy(), nowhere, memory_limit() // _STEP_BYTES
+        )
+    check_room(size)
+    results = [torch.empty_like(streams), *(torch.empty(size, dtype=kind) for kind in _KINDS)]
+    after, *steps = by_kernel(Kernel(_keep_steps, (rules, rollout or 0), 10 * size), [pi, streams], results)
+    streams.copy_(after)
+    return Steps(*steps)
+
+
+@lean_kernel
+def _trace_back(signals: Array, decays: Array, last: Array, sums: Array) -> bool:
     carry = 0.0
     for t in range(len(signals) - 1, -1, -1):
         sums[t] = signals[t] + (0.0 if last[t] else carry)
         carry = decays[t] * sums[t]
+    return False
+
+
+def trace_back(signals: Tensor, decays: Tensor, last: Tensor) -> Tensor:
+    """G_t = δ_t + c_{t+1} G_{t+1} within each piece."""
+    return by_kernel(Kernel(_trace_back), [signals, decays, last], [torch.empty_like(signals)])[0]
+
+
+@lean_kernel
+def _shuffle(count: int, seed: Array, orders: Array) -> bool:
+    """Fisher and Yates's method."""
+    for row in range(len(orders)):
+        order, bits = orders[row], first_bits(np.int64(seed[0]), row)
+        for k in range(count):
+            bits = first_bits(np.int64(bits), k)
+            other = np.int64(wide_product(bits, np.uint64(k + 1))[0])
+            order[k] = order[other]
+            order[other] = k
+    return False
+
+
+def shuffles(seed: Tensor, rows: int, count: int) -> Tensor:
+    """Random orders of range(count), [rows, count]."""
+    return by_kernel(Kernel(_shuffle, (count,)), [seed], [torch.empty(rows, count, dtype=torch.int64)])[0]

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from pgtorch._runtime.compiled import Array, lean_kernel
+from pgtorch._runtime.compiled import Array, lean_kernel, step_kernel
+from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
 from pgtorch.sampling.trajectories import STEP_WORK, episodes_at_once, lane_space
-from pgtorch.sampling.walks import Credit, TdCredit, Walk, tally_episodes
+from pgtorch.sampling.walks import Credit, TdCredit, Walk, Walker, tally_episodes, walk_of
 
 _MAX_CHUNKS = 16
 
@@ -16,19 +19,43 @@ _MAX_CHUNKS = 16
 class Tally(NamedTuple):
     """Means over the sampled trajectories of each policy in a batch."""
 
-    returns: Array  # [B, S, A]: the weighted sum of the returns that followed each pair
-    visits: Array  # [B, S, A]: the sum of those weights
-    value: Array  # [B]: the estimate of the metric
-    steps: Array  # [B]: environment steps in all
-    cut: Array  # [B]: the share of trajectories that did not terminate
+    returns: Tensor  # [B, S, A]: the weighted sum of the returns that followed each pair
+    visits: Tensor  # [B, S, A]: the sum of those weights
+    value: Tensor  # [B]: the estimate of the metric
+    steps: Tensor  # [B]: environment steps in all
+    cut: Tensor  # [B]: the share of trajectories that did not terminate
 
     @staticmethod
     def of(sums: Array, totals: Array, episodes: int, weight: float) -> "Tally":
         """From `sums` [B, S, A, 2] of returns and visits, and `totals` [B, 3] of rewards, steps and cuts."""
         share, (rewards, steps, cuts) = weight / episodes, totals.T
-        return Tally(
-            share * sums[..., 0], share * sums[..., 1], share * rewards, steps.astype(np.int64), cuts / episodes
-        )
+        means = share * sums[..., 0], share * sums[..., 1], share * rewards, steps.astype(np.int64), cuts / episodes
+        return Tally(*map(torch.from_numpy, means))
+
+
+@step_kernel
+def tally_in_replay(
+    walker: Walker, credit: Credit, state: Array, paid: Array, sums: Array, episodes: int, weight: float,
+    pi: Array, bonus: Array, centers: Array, seeds: Array,
+    returns: Array, visits: Array, value: Array, steps: Array, cut: Array,
+) -> bool:  # fmt: skip
+    """`sum_up` on one thread. `paid` and `sums` are scratch."""
+    share = weight / episodes
+    for k in range(len(pi)):
+        if bonus.size:
+            for o in range(len(paid)):
+                paid[o] = credit.reward[o] + bonus[k, state[o]]
+        reward = paid if bonus.size else credit.reward
+        own = Credit(credit.pair, reward, credit.fades, credit.discount, credit.decay, centers[k], credit.final)
+        for entry in range(sums.size):
+            at(sums, entry)[0] = 0
+        walk = walk_of(walker, pi[k], seeds[k])
+        total, steps[k], cuts = tally_episodes(walk, own, 0, episodes, walker.trail, walker.cursor, sums)
+        value[k], cut[k] = share * total, cuts / episodes
+        for pair in range(len(sums)):
+            at(returns[k], pair)[0] = share * at(sums, 2 * pair)[0]
+            at(visits[k], pair)[0] = share * at(sums, 2 * pair)[1]
+    return False
 
 
 @lean_kernel

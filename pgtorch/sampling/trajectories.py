@@ -1,6 +1,5 @@
 """Whole trajectories from an MDP's outcome lists."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,15 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.compiled import Array, step_kernel
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.memory import memory_limit
+from pgtorch._runtime.recording import CannotReplay, Kernel, primitive, random_seeds, refuse_replay
 from pgtorch._runtime.threads import LONG_WORK, spread
 from pgtorch.arrays import plain_array
-from pgtorch.checks import as_policy, plain_policies
+from pgtorch.checks import as_policy, in_form_of, plain_policies
 from pgtorch.errors import InputError, check_count
 from pgtorch.mdp import TabularMDP
 from pgtorch.sampling.tables import tables_of
-from pgtorch.sampling.walks import LANES, Walk, record_episodes
+from pgtorch.sampling.walks import LANES, Seen, Walk, Walker, record_episodes, walk_of
 from pgtorch.values import stationary_distribution
 from pgtorch.weights import Weights, fixed_weights, is_stationary
 
@@ -27,6 +28,7 @@ Generators: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
 MAX_HORIZON = 10_000_000
 _MAX_RECORDED_STEPS = 200_000_000
 _STEP_BYTES = 80
+_KINDS = np.int64, np.int64, np.float64, np.int64, np.uint8, np.uint8, np.uint8  # of the fields of Trajectories
 STEP_WORK = 5  # nanoseconds
 
 
@@ -43,35 +45,41 @@ class Trajectories:
     mask: Tensor
 
 
-def draw_seeds(generator: Generators, count: int, rounds: int = 1) -> Array:
-    """Seeds [count, rounds] for the members of a batch, the same whether rounds are drawn together or one by one."""
+def draw_seeds(generator: Generators, count: int) -> Tensor:
+    """A seed for each member of a batch."""
     generators = list(generator) if isinstance(generator, Sequence) else [generator] * count
     if len(generators) != count or not all(g is None or isinstance(g, torch.Generator) for g in generators):
         raise InputError(f"generator must be a torch.Generator, or a list of one for each of the {count} policies.")
-    seeds, sharing = np.empty((count, rounds), np.int64), defaultdict(list)
-    for member, own in enumerate(generators):
-        sharing[own].append(member)
-    for own, members in sharing.items():
-        drawn = torch.randint(2**63 - 1, (rounds, len(members)), generator=own, device=own.device if own else "cpu")
-        seeds[members] = drawn.numpy(force=True).T
-    return seeds
+    if isinstance(generator, Sequence):
+        return torch.cat([random_seeds(own, 1) for own in generator]) if count else torch.zeros(0, dtype=torch.int64)
+    return random_seeds(generator, count)
 
 
 def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
     return mdp.table.starts[:: mdp.n_actions].copy(), np.where(mdp.terminated, -1, mdp.next_state)
 
 
-def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int, generator: Generators) -> list[Walk]:
+def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int, seeds: Tensor) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from `start` [1 or B, S], that will take up to `steps` in all."""
     table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
     starts = [tables_of(states, row) for row in plain_array(start)]
     walks = []
-    for member, seed in enumerate(draw_seeds(generator, len(pi))[:, 0].tolist()):
+    for member, seed in enumerate(seeds.tolist()):
         outcomes = tables_of(first, pi[member].ravel()[mdp.pair] * table.probability, steps)
         own = starts[member % len(starts)]
         restart = tables_of(states, table.initial) if mdp.restarts else own
         walks.append(Walk(outcomes, following, own, restart, mdp.restarts, seed))
     return walks
+
+
+def walker_of(mdp: TabularMDP, start: Array, episodes: int, horizon: int) -> Walker:
+    """For a replay, which plays the same episodes as `prepare_walks` would."""
+    if (start != start[0]).any():
+        raise CannotReplay("the policies of a batch start from different weights")
+    (walk,) = prepare_walks(
+        mdp, mdp.mask[None].astype(float), start[:1], episodes * horizon, torch.zeros(1, dtype=torch.int64)
+    )
+    return Walker(walk, mdp.pair, mdp.table.probability, np.empty(len(mdp.pair)), *lane_space(horizon))
 
 
 def lane_space(horizon: int) -> tuple[Array, Array]:
@@ -84,6 +92,19 @@ def episodes_at_once(horizon: int) -> int:
     return LANES * max(1, LONG_WORK // (STEP_WORK * LANES * horizon))
 
 
+@step_kernel
+def _sample_in_replay(
+    walker: Walker, seen: Seen, pi: Array, seeds: Array,
+    states: Array, actions: Array, rewards: Array, next_states: Array, terminated: Array, truncated: Array, mask: Array,
+) -> bool:  # fmt: skip
+    for k in range(len(pi)):
+        fields = states[k], actions[k], rewards[k], next_states[k], terminated[k], truncated[k], mask[k]
+        walk = walk_of(walker, pi[k], seeds[k])
+        record_episodes(walk, seen, np.int64(0), states.shape[1], walker.trail, walker.cursor, fields)
+    return False
+
+
+@not_compiled
 def sample(
     mdp: TabularMDP,
     pi: Tensor,
@@ -98,29 +119,33 @@ def sample(
     In `mdp.continuing()` nothing terminates: the next state of a last step is the next episode's first.
     """
     pi = as_policy(mdp, pi)
-    batch = plain_policies(mdp, pi).numpy()
+    batch = plain_policies(mdp, pi)
     episodes, horizon = check_count("episodes", episodes), check_count("horizon", horizon, 1, MAX_HORIZON)
     if (steps := len(batch) * episodes * horizon) > (most := min(_MAX_RECORDED_STEPS, memory_limit() // _STEP_BYTES)):
         raise InputError(f"{steps:,} steps are too many to hold: sample at most {most:,} at a time.")
     if is_stationary(start):
         start = stationary_distribution(mdp, pi.detach())
-    walks = prepare_walks(mdp, batch, fixed_weights(mdp, start, pi.shape[:-2]), episodes * horizon, generator)
-    outcomes, last = (np.full((len(batch), episodes, horizon), -1), np.empty((len(batch), episodes, 1), np.int64))
+    if mdp.live:
+        refuse_replay("the model requires grad")
+    weights = plain_array(fixed_weights(mdp, start, pi.shape[:-2]))
+    seen = Seen(mdp.state, mdp.pair % mdp.n_actions, mdp.table.reward, mdp.next_state)
 
-    def task(first: int, stop: int) -> None:
-        for member, walk in enumerate(walks):
-            record_episodes(walk, first, stop, *lane_space(horizon), outcomes[member], last[member, :, 0])
+    def play(batch: Tensor, seeds: Tensor) -> tuple[Tensor, ...]:
+        walks = prepare_walks(mdp, batch.numpy(), weights, episodes * horizon, seeds)
+        fields = [np.empty((len(batch), episodes, horizon), kind) for kind in _KINDS]
 
-    spread(task, episodes, STEP_WORK * horizon * len(batch))
-    mask = outcomes >= 0
-    states, actions = np.divmod(mdp.pair[outcomes], mdp.n_actions)
-    terminated = mdp.terminated[outcomes] & (not mdp.restarts)
-    next_states = np.where(terminated, mdp.next_state[outcomes], np.concatenate([states[..., 1:], last], -1))
-    truncated = (np.arange(horizon) == horizon - 1) & ~terminated
+        def task(first: int, stop: int) -> None:
+            for member, walk in enumerate(walks):
+                record_episodes(walk, seen, first, stop, *lane_space(horizon), tuple(own[member] for own in fields))
 
-    def field(array: Array) -> Tensor:
-        kept = torch.from_numpy(np.where(mask, array, array.dtype.type(0)).reshape(*pi.shape[:-2], episodes, horizon))
-        return kept.to(pi.device, pi.dtype if kept.is_floating_point() else kept.dtype)
+        spread(task, episodes, 2 * STEP_WORK * horizon * len(batch))
+        return tuple(torch.from_numpy(own.view(bool) if own.dtype == np.uint8 else own) for own in fields)
 
-    fields = states, actions, mdp.table.reward[outcomes], next_states, terminated, truncated, mask
-    return Trajectories(*map(field, fields))
+    def kernel() -> Kernel:
+        return Kernel(_sample_in_replay, (walker_of(mdp, weights, episodes, horizon), seen), STEP_WORK * steps)
+
+    def in_form(field: Tensor) -> Tensor:
+        field = field.view(*pi.shape[:-2], episodes, horizon)
+        return in_form_of(pi, field) if field.is_floating_point() else field.to(pi.device)
+
+    return Trajectories(*map(in_form, primitive(play, kernel, batch, draw_seeds(generator, len(batch)))))

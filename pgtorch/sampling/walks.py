@@ -1,12 +1,12 @@
 """The compiled sampler. Each episode has a random stream of its own, so threads cannot change a result."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pgtorch._runtime.compiled import Array, Pointer, by_type, inner_kernel, lean_kernel, step_kernel
 from pgtorch._runtime.intrinsics import add_two, at, wide_product
-from pgtorch.sampling.tables import Tables, pick
+from pgtorch.sampling.tables import Tables, fill_all, pick
 
 #: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
 LANES = 8
@@ -60,6 +60,12 @@ def scatter(z: np.uint64) -> np.uint64:
 
 
 @inner_kernel
+def first_bits(seed: Any, episode: int) -> np.uint64:
+    """Where an episode's random stream starts."""
+    return scatter(np.uint64(seed) + np.uint64(episode) * _GOLDEN)
+
+
+@inner_kernel
 def _bits_ahead(stream: int, draws: int) -> np.uint64:
     """64 random bits from that many `draws` on, by wyrand: a counter, multiplied by a variant of itself and folded."""
     position = np.uint64(stream) + np.uint64(draws) * _TICK
@@ -98,7 +104,7 @@ def _play_lanes(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Arra
     streams, states, lengths = at(cursor, 0), at(cursor, LANES), at(cursor, 2 * LANES)
     following, width = at(walk.following, 0), lanes
     for lane in range(lanes):
-        streams[lane] = scatter(np.uint64(walk.seed) + np.uint64(episode + lane) * _GOLDEN)
+        streams[lane] = first_bits(walk.seed, episode + lane)
         states[lane] = pick(walk.start, 0, draw_bits(streams, lane))
         lengths[lane] = len(trail)
     for t in range(len(trail)):
@@ -192,15 +198,53 @@ def tally_episodes(
     return total, steps, cut
 
 
+class Walker(NamedTuple):
+    """A `Walk` whose tables a kernel fills for each policy, and one thread's scratch."""
+
+    walk: Walk
+    pair: Array
+    probability: Array
+    weights: Array
+    trail: Array
+    cursor: Array
+
+
+@inner_kernel
+def walk_of(walker: Walker, pi: Array, seed: int) -> Walk:
+    walk, weights = walker.walk, at(walker.weights, 0)
+    for o in range(len(walker.pair)):
+        weights[o] = at(pi, at(walker.pair, o)[0])[0] * at(walker.probability, o)[0]
+    fill_all(walk.outcomes, walker.weights)
+    return Walk(walk.outcomes, walk.following, walk.start, walk.restart, walk.restarts, seed)
+
+
+class Seen(NamedTuple):
+    """What is seen of each outcome."""
+
+    state: Array
+    action: Array
+    reward: Array
+    next_state: Array
+
+
 @lean_kernel
-def record_episodes(
-    walk: Walk, first: int, stop: int, trail: Array, cursor: Array, outcomes: Array, last: Array
-) -> None:
-    """Play episodes into `outcomes` [episodes, horizon], and the states where they stop into `last`."""
+def record_episodes(walk: Walk, seen: Seen, first: Any, stop: int, trail: Array, cursor: Array, fields: Any) -> None:
+    """Play episodes into the `fields` of `Trajectories`, each [episodes, horizon]."""
+    states, actions, rewards, next_states, terminated, truncated, mask = fields
     for episode in range(first, stop, LANES):
         lanes = min(LANES, stop - episode)
         play(walk, episode, lanes, trail, cursor)
         for lane in range(lanes):
-            last[episode + lane] = cursor[1, lane]
-            for t in range(cursor[2, lane]):
-                outcomes[episode + lane, t] = trail[t, lane]
+            e, last, length = episode + lane, cursor[1, lane], cursor[2, lane]
+            following = last if last >= 0 else seen.next_state[trail[length - 1, lane]]
+            for t in range(len(trail)):
+                terminated[e, t] = truncated[e, t] = 0
+                mask[e, t] = t < length
+            for t in range(length, len(trail)):
+                states[e, t] = actions[e, t] = next_states[e, t] = 0
+                rewards[e, t] = 0
+            for t in range(length - 1, -1, -1):
+                o = trail[t, lane]
+                actions[e, t], rewards[e, t], next_states[e, t] = seen.action[o], seen.reward[o], following
+                states[e, t] = following = seen.state[o]
+            terminated[e, length - 1], truncated[e, length - 1] = last < 0, last >= 0

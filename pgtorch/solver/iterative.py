@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import batched, check_not_vmapped, one_by_one, take
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.errors import InputError
 from pgtorch.mdp import TabularMDP
 from pgtorch.scale import unit_of
@@ -89,6 +90,7 @@ class IterativeSystem(System):
     def visits(self, sources: Tensor) -> Scaled:
         return Scaled(_Solve.apply(self.weights, sources, self, True))
 
+    @not_compiled
     def run(self, targets: Tensor, transposed: bool) -> Tensor:
         if batched(targets):
             return one_by_one(lambda one: self.run(one, transposed), targets)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import batched, check_not_vmapped, one_by_one
 from pgtorch._runtime.compiled import Array, lean_kernel, step_kernel
+from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.threads import spread
 from pgtorch.mdp import TabularMDP
 from pgtorch.solver.arithmetic import add, binary_exponent, pack, unpack
@@ -164,6 +165,7 @@ class SparseSystem(System):
         visits = _Visits.apply(self.weights, sources, None, self, scale, True)
         return Scaled(visits, torch.from_numpy(scale[:, :-1]) if any(group.wide for group in self.groups) else None)
 
+    @not_compiled
     def run(
         self, name: str, vector: Tensor, scale: Array, *, flows: Tensor | None = None, choose: bool = False
     ) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 
 import pgtorch as pg
 
-from support import close, gradient, masked, random_logits, random_mdp, run, uniform
+from support import close, from_rows, gradient, masked, random_logits, random_mdp, run, tensor, uniform
 
 VALUE, REWARD = pg.AverageValue(0.8), pg.AverageReward()
 
@@ -18,7 +18,7 @@ VALUE, REWARD = pg.AverageValue(0.8), pg.AverageReward()
 def with_critic(agent, mdp, pi, metric, values):
     """The agent, once its critic has been set."""
     agent(mdp, pi, metric)
-    agent.members[0].critic.values[:] = np.ravel(values)
+    agent.members[0].critic.values[:] = values.flatten()
     return agent
 
 
@@ -50,8 +50,8 @@ def test_the_agents_gradient_has_the_estimators_exact_mean(metric, options, real
 def test_each_critic_learns_the_true_values(critic, metric):
     mdp, agent = random_mdp(2, 4, 2, 6, 0.1), pg.ActorCritic(64, 50, critic=critic)
     records = list(pg.ascend(mdp, pg.SoftmaxPolicy(4, 2), metric, updates=150, estimator=agent, update=lambda *_: None))
-    first, last = (record.logged["critic_error"]() for record in (records[0], records[-1]))
-    assert last < 0.3 * first
+    first, *late = (record.logged["critic_error"]() for record in (records[0], *records[60::3]))
+    assert min(late) < 0.3 * first and np.mean(late) < 0.6 * first  # a constant rate leaves noise
     if metric is VALUE:
         shares, values = pg.discounted_occupancy(mdp, uniform(mdp), 0.8), pg.state_values(mdp, uniform(mdp), 0.8)
         close(first, (shares @ values**2 / shares.sum()).sqrt())
@@ -156,7 +156,7 @@ def test_ppo_is_adam_on_the_clipped_objective(sampled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["adam", "ppo"])
+@pytest.mark.parametrize("optimizer", ["adam", "ppo", "natural"])
 @pytest.mark.parametrize("world", ["", "--metric reward", "--env FrozenLake-v1 --gamma 0.99"])
 def test_defaults_leave_little_of_the_gap_for_each_of_ten_seeds(world, optimizer):
     words = f"{world} --gradient actor-critic --optimizer {optimizer} --seeds 10 --record minimal --out runs"
@@ -164,3 +164,60 @@ def test_defaults_leave_little_of_the_gap_for_each_of_ten_seeds(world, optimizer
     gaps = np.array([pg.load_run(path).history["gap"] for path in Path("runs").iterdir()])
     print(world, optimizer, (gaps[:, -1] / gaps[:, 0]).max())
     assert len(gaps) == 10 and (gaps[:, -1] <= 0.05 * gaps[:, 0]).all()
+
+
+def arms(*rewards):
+    return from_rows([(0, a, 1, 0, reward, True) for a, reward in enumerate(rewards)], [1])
+
+
+@pytest.mark.parametrize("kind", [pg.Reinforce, pg.ActorCritic])
+def test_sampled_advantages_have_the_true_mean_and_one_episode_is_enough_to_learn(kind):
+    pi, estimator = tensor([[0.01, 0.89, 0.1]]).expand(1500, 1, 3), kind(8, 1)
+    advantages = estimator.as_estimate(estimator(arms(1, 0.9, 0), pi, VALUE)).advantages[:, 0]
+    assert ((advantages.mean(0) - tensor([0.189, 0.089, -0.811])).abs() < 5 * advantages.std(0) / 1500**0.5).all()
+    policy = pg.SoftmaxPolicy(1, 2)
+    deque(pg.ascend(arms(1, 0.2), policy, VALUE, updates=200, estimator=kind(1), update=pg.NaturalGradient()), 0)
+    assert policy()[0, 0] > 0.9
+
+
+def test_one_ppo_trains_two_policies_in_turn():
+    ppo, policies = pg.PPO(), [pg.SoftmaxPolicy(1, 2), pg.SoftmaxPolicy(1, 2)]
+    for policy in policies:
+        deque(pg.ascend(arms(1, 0), policy, VALUE, updates=5, update=ppo), 0)
+    assert torch.equal(policies[0](), policies[1]()) and policies[0]()[0, 0] > 0.6
+
+
+@pytest.mark.parametrize(("metric", "rollout"), [(VALUE, None), (VALUE, 1), (REWARD, 1)])
+def test_an_off_policy_estimate_is_of_the_policy_and_not_of_the_behaviour(metric, rollout):
+    agent = pg.ActorCritic(2000, 1, rollout=rollout, behavior="uniform")
+    estimates = torch.stack([agent(arms(1, 0), tensor([[0.9, 0.1]]), metric) for _ in range(90)])
+    close(estimates[60:].mean(), 0.9, 0.02)
+
+
+@pytest.mark.parametrize("compile", [None, False])
+def test_an_episode_that_is_past_a_new_horizon_starts_again(compile, grid):
+    policy, agent = pg.SoftmaxPolicy(25, 5), pg.ActorCritic(1, rollout=1)
+    parts = {"estimator": agent, "update": torch.optim.SGD(policy.parameters(), 0.01), "compile": compile}
+    deque(pg.ascend(grid, policy, pg.AverageValue(0.99), updates=400, every=400, **parts), 0)
+    assert next(pg.ascend(grid, policy, pg.AverageValue(0.9), updates=1, **parts)).samples.weights == 1
+
+
+def test_only_the_steps_that_are_taken_need_room(lake):
+    agent = pg.ActorCritic(2000)
+    assert 10_000 < agent.as_estimate(agent(lake, uniform(lake), pg.AverageValue(1))).env_steps < 20_000
+    with pytest.raises(pg.InputError, match="too many to hold"):
+        pg.ActorCritic(10**9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("estimator", "update"), [(pg.Reinforce, pg.NaturalGradient), (pg.Reinforce, pg.PPO), (pg.ActorCritic, pg.PPO)]
+)
+def test_narrow_logits_take_the_steps_of_wide_ones(dtype, estimator, update, lake):
+    def stepped(dtype):
+        policy, generator = pg.SoftmaxPolicy(16, 4).to(dtype), torch.Generator().manual_seed(0)
+        next(pg.ascend(lake, policy, VALUE, updates=1, estimator=estimator(500), update=update(), generator=generator))
+        return policy().double()
+
+    close(stepped(dtype), stepped(torch.float64), 0.02)
+    assert (stepped(dtype) != 0.25).any()

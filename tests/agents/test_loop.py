@@ -251,3 +251,24 @@ def test_a_record_keeps_the_policy_and_the_model_that_it_saw():
     (record,) = pg.ascend(mdp, Direct(), pg.AverageValue(0.5), updates=1, update=meddle)
     close(record.pi, 0.5)
     close(record.advantages, [[1, -1]])
+
+
+@pytest.mark.parametrize(("dtype", "reward"), [(torch.float32, 1e-23), (torch.float64, 1e160)])
+def test_adams_first_step_is_its_rate_at_any_scale(dtype, reward):
+    mdp, policy = pg.TabularMDP.from_arrays([[[1], [1]]], [[reward, 0]]), pg.SoftmaxPolicy(1, 2).to(dtype)
+    close(trained(mdp, pg.AverageValue(0), 1, policy).logits, [[0.1, -0.1]], 1e-6)
+
+
+def test_our_adam_is_pytorchs(grid):
+    metric, theirs = pg.AverageValue(0.9, entropy=0.1), pg.SoftmaxPolicy(25, 5)
+    trained(grid, metric, 20, theirs, update=torch.optim.Adam(theirs.parameters(), 0.1))
+    close(trained(grid, metric, 20).logits, theirs.logits, 1e-9)
+
+
+def test_a_subclass_of_an_estimator_hands_on_no_advantages_but_its_own(grid):
+    class Contrary(pg.Reinforce):
+        def __call__(self, *arguments, **options):
+            return -super().__call__(*arguments, **options)
+
+    with pytest.raises(pg.InputError, match="would be ignored"):
+        trained(grid, pg.AverageValue(0.9), 1, estimator=Contrary(), update=pg.NaturalGradient())

@@ -1,29 +1,27 @@
-"""The loop in a kernel, against the general one, which a subclass of the policy takes."""
+"""Replayed runs against eager ones, and all that a replay must not freeze."""
 
 import copy
+import dataclasses
 import math
 import signal
+import subprocess
 import threading
 from collections import deque
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.agents.compiled import abreast
-from pgtorch.softmax import softmax
+from pgtorch._runtime.recording import is_recording
 
 import oracle
-from support import close, corridor, masked, random_logits, random_mdp, run
+from support import close, corridor, masked, python, random_logits, random_mdp, run
 
-
-class General(pg.SoftmaxPolicy):
-    pass
+VALUE = pg.AverageValue(0.9)
 
 
 def heavy_ball(logits, step):
@@ -31,150 +29,309 @@ def heavy_ball(logits, step):
     logits += step.memory[0] * step.pi / (1 + step.update)
 
 
-@pytest.fixture(scope="module")
-def updates():
-    rule = pg.CompiledUpdate(heavy_ball, memory=1)
-    return {
-        "sgd": lambda policy: torch.optim.SGD(policy.parameters(), 0.3, maximize=True),
-        "adam": lambda policy: torch.optim.Adam(policy.parameters(), 0.1, (0.8, 0.9), 1e-3),
-        "natural": lambda policy: pg.NaturalGradient(0.02, growth=1.2, max_change=0.3, max_range=2),
-        "rule": lambda policy: copy.deepcopy(rule),
-        "python": lambda policy: lambda policy, record: policy.logits.add_(record.gradient),
-        "momentum": lambda policy: torch.optim.SGD(policy.parameters(), 0.1, momentum=0.5),
-    }
+def decaying(policy, record):
+    for parameter in policy.parameters():
+        parameter += parameter.grad / (1 + record.update) ** 0.5
 
 
+class Velocity:
+    """Replaces its tensor at each update, and starts with a plain number."""
+
+    velocity = 0.0
+
+    def __call__(self, policy, record):
+        self.velocity = 0.5 * self.velocity + next(policy.parameters()).grad
+        next(policy.parameters()).add_(self.velocity, alpha=0.1)
+
+
+def own_estimator(mdp, pi, metric, *, generator):
+    steps = pg.sample(mdp, pi, episodes=3, horizon=5, generator=generator)
+    returns = steps.rewards.flip(-1).cumsum(-1).flip(-1)
+    logs = pi[steps.states, steps.actions].where(steps.mask, 1).log()
+    return pg.Estimate((logs * returns).sum(-1).mean(), steps.mask.sum())
+
+
+def features(mdp, *shape):
+    return np.random.default_rng(0).normal(size=(mdp.n_states, *shape))
+
+
+POLICIES = {
+    "table": lambda mdp: pg.SoftmaxPolicy.from_logits(random_logits(mdp), mdp.allowed),
+    "batch": lambda mdp: pg.SoftmaxPolicy.from_logits(random_logits(mdp, batch=(5,)), mdp.allowed),
+    "linear": lambda mdp: pg.LinearSoftmaxPolicy(features(mdp, mdp.n_actions, 4), mdp.allowed),
+    "mlp": lambda mdp: pg.MLPPolicy(features(mdp, 4), mdp.n_actions, 3, torch.Generator(), mdp.allowed),
+}
 METRICS = [
-    pg.AverageValue(0.9),
+    VALUE,
     pg.AverageValue(0.9995, "uniform", 0.2),
     pg.AverageValue(0.7, 1, 0.3),
     pg.AverageValue(1),
     pg.AverageReward(),
     pg.AverageValue(0.8, "stationary", 0.2),
+    pg.FiniteHorizon(6, 0.9, entropy=0.1, final_values=[1, 2, 3, 4, 5, 6]),
 ]
+ESTIMATORS = {
+    "exact": lambda: pg.exact,
+    "reinforce": lambda: pg.Reinforce(5, 12),
+    "own": lambda: own_estimator,
+    "table": lambda: pg.ActorCritic(2, 6, rollout=4),
+    "action": lambda: pg.ActorCritic(2, 6, rollout=4, critic="action", behavior="uniform"),
+    "linear": lambda: pg.ActorCritic(2, 6, rollout=4, critic="linear"),
+    "mlp": lambda: pg.ActorCritic(1, 6, rollout=1, critic="mlp"),
+}
+UPDATES = {
+    "default": lambda policy: None,
+    "sgd": lambda policy: torch.optim.SGD(policy.parameters(), 0.3, maximize=True),
+    "momentum": lambda policy: torch.optim.SGD(policy.parameters(), 0.1, momentum=0.5),
+    "adam": lambda policy: torch.optim.AdamW(policy.parameters(), 0.1, (0.8, 0.9), 1e-3),
+    "rmsprop": lambda policy: torch.optim.RMSprop(policy.parameters(), 0.01, eps=1e-3),
+    "natural": lambda policy: pg.NaturalGradient(0.02, 1.2, 0.3, 2, damping=0.1, iterations=2),
+    "ppo": lambda policy: pg.PPO(epochs=2),
+    "decaying": lambda policy: decaying,
+    "velocity": lambda policy: Velocity(),
+}
 
 
-def train(kind, mdp, logits, metric, make_update, sampled=False, every=1, count=9):
-    policy = kind.from_logits(logits, mdp.allowed)
-    parts = {"update": make_update(policy), "estimator": pg.Reinforce(int(sampled), 12) if sampled else pg.exact}
-    generator = torch.Generator().manual_seed(1)
-    return (
-        policy.logits,
-        list(pg.ascend(mdp, policy, metric, updates=count, every=every, generator=generator, **parts)),
-        parts,
-    )
+def train(mdp, policy, metric, estimator="exact", update="sgd", compile=True, every=1, count=7):
+    policy = copy.deepcopy(policy)
+    update = UPDATES[update](policy) if isinstance(update, str) else copy.deepcopy(update)
+    parts = {"estimator": ESTIMATORS[estimator](), "update": update, "generator": torch.Generator().manual_seed(1)}
+    records = list(pg.ascend(mdp, policy, metric, updates=count, every=every, compile=compile, **parts))
+    return policy, records, parts["estimator"]
 
 
-@pytest.mark.slow
-@settings(max_examples=60)
-@given(
-    st.integers(0, 10**6),
-    st.sampled_from(METRICS),
-    st.integers(0, 5),
-    st.sampled_from([0, 0, 1, 5]),  # episodes, for each kind of table
-    st.booleans(),
-    st.sampled_from([(), (2,)]),
-)
-def test_both_loops_agree_and_every_changes_no_bit(updates, seed, metric, rule, sampled, mask, batch):
-    mdp = random_mdp(seed, 6, 3, 4, 0.3)
-    mdp = masked(mdp, seed) if mask else mdp
-    case = mdp, random_logits(mdp, seed, batch=batch), metric, list(updates.values())[rule], sampled
-    (logits, records, _), (expected, general, _) = train(pg.SoftmaxPolicy, *case), train(General, *case)
-    close(logits, expected, 1e-10)
-    for name in ("pi", "objective", "gradient", "advantages", "occupancy", "env_steps"):
-        close(getattr(records[-1], name), getattr(general[-1], name), 1e-9)
-    seldom, few, _ = train(pg.SoftmaxPolicy, *case, every=5)
-    assert torch.equal(seldom, logits) and [record.update for record in few] == [0, 5, 8]
+def hold_together(*case):
+    (policy, records, _), (expected, eager, _) = train(*case), train(*case, compile=False)
+    assert all(record.compiled for record in records) and not any(record.compiled for record in eager)
+    close(policy(), expected(), 1e-7)
+    for own, other in zip(policy.parameters(), expected.parameters(), strict=True):
+        close(own.grad, other.grad, 1e-6)
+    for k in (2, -1):
+        for name in ("pi", "objective", "gradient", "advantages", "occupancy", "env_steps"):
+            close(getattr(records[k], name), getattr(eager[k], name), 1e-6, 1e-6)
+    seldom, few, _ = train(*case, every=5)
+    assert torch.equal(seldom(), policy()) and [record.update for record in few] == [0, 5, 6]
     assert torch.equal(few[1].gradient, records[5].gradient)
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-@pytest.mark.parametrize("metric", METRICS)
-def test_the_kernel_is_what_runs(updates, metric, sampled, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "backward", None)
-    mdp = masked(random_mdp(0, 6, 3, 4, 0.3), 0)
-    for make_update in updates.values():
-        assert len(train(pg.SoftmaxPolicy, mdp, random_logits(mdp), metric, make_update, sampled)[1]) == 9
+@settings(max_examples=30)
+@given(st.integers(0, 10**6), *(st.sampled_from(list(parts)) for parts in (POLICIES, METRICS, ESTIMATORS, UPDATES)))
+@example(0, "table", METRICS[2], "reinforce", "sgd")
+def test_any_parts_replay_as_they_run_eagerly_and_every_changes_no_bit(seed, policy, metric, estimator, update):
+    mdp = random_mdp(seed, 6, 3, 5, 0.3)
+    mdp = masked(mdp, seed) if seed % 2 else mdp
+    if estimator == "own":  # it has no batch, and gives no advantages
+        policy, update = policy.replace("batch", "table"), "sgd" if update in ("natural", "ppo") else update
+    if estimator == "mlp" or (policy == "mlp" and update in ("default", "ppo")):  # Adam magnifies a gradient's rounding
+        update = "momentum"
+    hold_together(mdp, POLICIES[policy](mdp), metric, estimator, update)
+
+
+@pytest.mark.parametrize(
+    "part", ["agents.sampled.running_means", "estimators.trace.entropy_bonus", "objectives.replayed.entropy_slope"]
+)
+def test_that_check_fails_if_a_replay_leaves_a_term_out(part, monkeypatch):
+    module, _, name = f"pgtorch.{part}".rpartition(".")
+    whole = getattr(__import__(module, fromlist=[name]), name)
+    monkeypatch.setattr(f"pgtorch.{part}", lambda *arguments: whole(*arguments) * (not is_recording()))
+    mdp = random_mdp(0, 6, 3, 5, 0.3)
+    with pytest.raises(AssertionError, match="not close"):
+        hold_together(mdp, POLICIES["table"](mdp), METRICS[2], "exact" if "slope" in part else "reinforce")
+
+
+def test_a_compiled_update_and_a_timed_policy_replay():
+    mdp = random_mdp(0, 6, 3, 5, 0.3)
+    hold_together(mdp, POLICIES["batch"](mdp), METRICS[2], "exact", pg.CompiledUpdate(heavy_ball, memory=1))
+    for estimator in ("exact", "reinforce"):
+        hold_together(mdp, POLICIES["batch"](mdp), pg.FiniteHorizon(5, entropy=0.1, timed=True), estimator, "natural")
+
+
+def test_built_in_parts_replay_by_default_and_others_only_when_asked(grid):
+    def is_replayed(policy, metric=VALUE, update="sgd"):
+        return train(grid, policy, metric, update=update, compile=None, count=1)[1][0].compiled
+
+    hooked = pg.SoftmaxPolicy(25, 5)
+    hooked.register_forward_hook(lambda *_: None)
+    assert is_replayed(POLICIES["mlp"](grid), update="rmsprop")
+    assert not is_replayed(hooked) and not is_replayed(POLICIES["table"](grid), update="decaying")
+    assert not is_replayed(POLICIES["table"](grid), lambda mdp, pi: VALUE(mdp, pi))
+    assert not is_replayed(pg.SoftmaxPolicy.from_logits(np.zeros((5000, 25, 5))))
+
+
+class Counting:
+    count = 0
+
+    def __call__(self, policy, record):
+        self.count += 1
+        policy.logits += record.gradient / self.count
+
+
+def reading(policy, record):
+    policy.logits += record.gradient / record.gradient.norm().item()
+
+
+def branching(policy, record):
+    if record.update > 3:
+        policy.logits += record.gradient
+
+
+def sorting(policy, record):
+    policy.logits += record.gradient.sort().values
+
+
+def drawing(policy, record):
+    policy.logits += torch.randn(25, 5)
+
+
+def from_numpy(policy, record):
+    policy.logits += np.random.random() * record.gradient
+
+
+def through_numpy(policy, record):
+    policy.logits += torch.from_numpy(np.sign(record.gradient.numpy()))
+
+
+@pytest.mark.parametrize(
+    ("update", "cause"),
+    [
+        (Counting(), "update.count changes"),
+        (reading, "reads the value"),
+        (branching, "reads the value"),
+        (through_numpy, "reads the value"),
+        (sorting, "uses the operation `sort`"),
+        (drawing, "draws random numbers"),
+        (from_numpy, "does something else, or takes another number"),
+    ],
+)
+def test_what_would_be_frozen_is_refused_with_its_line(update, cause, grid):
+    line = f"test_replay.py, line {update.__code__.co_firstlineno + 1} " if hasattr(update, "__code__") else ""
+    with pytest.raises(pg.InputError, match=line + cause):
+        train(grid, pg.SoftmaxPolicy(25, 5), VALUE, update=update)
 
 
 @pytest.mark.parametrize("sigma", [10, 40, 150])
-def test_saturated_policies_stay_exact_inside_it(grid, updates, sigma):
+def test_saturated_policies_stay_exact(grid, sigma):
     logits = random_logits(grid, 1, sigma)
     for metric, truth in [(pg.AverageReward(), oracle.long_run(grid, logits, 30 + 10 * sigma)),
-                          (pg.AverageValue(0.9), oracle.discounted(grid, logits, 0.9))]:  # fmt: skip
-        (record,) = train(pg.SoftmaxPolicy, grid, logits, metric, updates["sgd"], count=1)[1]
+                          (VALUE, oracle.discounted(grid, logits, 0.9))]:  # fmt: skip
+        (record,) = train(grid, pg.SoftmaxPolicy.from_logits(logits), metric, count=1)[1]
         close(record.objective, truth[0])
         close(record.gradient, truth[1])
 
 
-def test_a_member_past_the_range_of_float64_holds_no_other_back(updates):
+@pytest.mark.parametrize("update", ["adam", "natural"])
+def test_a_policy_that_the_kernel_declines_goes_back_to_pytorch(update):
     mdp, pi = corridor(80, 1 - 2.0**-30)
-    logits = torch.stack([pi.log(), random_logits(mdp)])
-    for name in ("adam", "natural"):
-        case = pg.AverageReward(), updates[name]
-        together = train(pg.SoftmaxPolicy, mdp, logits, *case, every=100, count=4)[0]
-        close(*(train(kind, mdp, logits, *case, count=1)[0] for kind in (pg.SoftmaxPolicy, General)), 1e-9)
-        assert all(torch.equal(together[k], train(pg.SoftmaxPolicy, mdp, logits[k], *case, count=4)[0]) for k in (0, 1))
+    case = (
+        mdp,
+        pg.SoftmaxPolicy.from_logits(torch.stack([pi.log(), random_logits(mdp)])),
+        pg.AverageReward(),
+        "exact",
+        update,
+    )
+    close(train(*case, count=1)[0].logits, train(*case, compile=False, count=1)[0].logits, 1e-9)
 
 
-@settings(max_examples=20)
-@given(st.integers(0, 10**6), st.sampled_from(["sgd", "adam"]), st.booleans(), st.sampled_from([1, 30, 400]))
-def test_members_in_lanes_are_to_the_bit_what_they_are_alone(updates, seed, rule, mask, sigma):
-    mdp = random_mdp(seed, 1 + seed % 11, 1 + seed % 5, 4, 0.1)
-    mdp = masked(mdp, seed) if mask else mdp
-    logits, case = random_logits(mdp, seed, sigma, batch=(9,)), (pg.AverageValue(0.9), updates[rule], False, 100, 130)
-    with mock.patch.object(abreast, "_run_lanes", wraps=abreast._run_lanes) as kernel:
-        together = train(pg.SoftmaxPolicy, mdp, logits, *case)[0]
-    assert kernel.call_count == 4  # two groups of four, in two stretches
-    assert torch.equal(together, torch.stack([train(pg.SoftmaxPolicy, mdp, own, *case)[0] for own in logits]))
+@settings(max_examples=5)
+@given(st.integers(0, 10**6), st.sampled_from([1, 30, 400]))
+def test_members_of_a_batch_are_to_the_bit_what_they_are_alone(seed, sigma):
+    mdp = masked(random_mdp(seed, 1 + seed % 11, 1 + seed % 5, 4, 0.1), seed)
+    logits = random_logits(mdp, seed, sigma, batch=(6,))
+    together, *alone = (
+        train(mdp, pg.SoftmaxPolicy.from_logits(own, mdp.allowed), VALUE, every=100, count=130)[0].logits
+        for own in (logits, *logits)
+    )
+    assert torch.equal(together, torch.stack(alone))
 
 
-def test_a_member_that_diverges_in_its_lane_is_caught_at_its_update(grid):
-    def message(logits):
-        policy, metric = pg.SoftmaxPolicy.from_logits(logits), pg.AverageValue(0.9)
-        records = pg.ascend(grid, policy, metric, updates=99, every=99, update=torch.optim.SGD([policy.logits], 1))
+def test_divergence_is_caught_at_its_update(grid):
+    policy = pg.SoftmaxPolicy(25, 5)
+    records = pg.ascend(grid, policy, VALUE, updates=999, every=99, update=torch.optim.SGD([policy.logits], 1))
+    next(records), next(records)
+    policy.logits.data[0, 0] = math.nan
+    with pytest.raises(pg.RunError, match="policy at update 100 "):
         next(records)
-        policy.logits.data.view(-1)[0] = math.nan
-        with pytest.raises(pg.RunError) as caught:
-            next(records)
-        return str(caught.value)
-
-    assert "update 1 " in message(random_logits(grid)) == message(random_logits(grid, batch=(8,)))
 
 
-def test_the_optimiser_goes_on_from_where_the_kernel_left_it(grid, updates):
-    case = grid, random_logits(grid), pg.AverageValue(0.9), updates["adam"], False, 50, 120
-    states = [train(kind, *case)[2]["update"].state_dict()["state"][0] for kind in (pg.SoftmaxPolicy, General)]
-    assert states[0]["step"] == 120
-    for name in ("exp_avg", "exp_avg_sq"):
-        close(states[0][name], states[1][name], 1e-11)
+def change_the_optimiser(policy, metric, estimator, update):
+    update.lr *= 3
 
 
-def test_a_scheduler_a_hook_and_changes_between_updates_are_honoured(grid):
-    def final(kind):
-        policy = kind(25, 5)
-        optimizer = torch.optim.SGD(policy.parameters(), 1.0)
-        for record in pg.ascend(grid, policy, pg.AverageValue(0.9), updates=8, update=optimizer):
-            if record.update == 1:
-                optimizer.param_groups[0]["lr"] = 3.0
-                policy.logits.data *= 2
-            if record.update == 2:
-                policy.logits.data = policy.logits.data.T.contiguous().T + 1
+def change_the_critic(policy, metric, estimator, update):
+    estimator.critic_lr = 0.9
+
+
+def change_the_mask(policy, metric, estimator, update):
+    policy.allowed[0, 2] = False
+
+
+def change_the_weights(policy, metric, estimator, update):
+    metric.weights.reverse()
+
+
+def move_the_logits(policy, metric, estimator, update):
+    policy.logits.data = policy.logits.data.T.contiguous().T * 2
+
+
+def add_a_hook(policy, metric, estimator, update):
+    policy.logits.register_hook(lambda gradient: gradient.clamp(max=0.001))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [change_the_optimiser, change_the_critic, change_the_mask, change_the_weights, move_the_logits, add_a_hook],
+)
+def test_a_change_between_yields_is_honoured(change, grid):
+    def final(compile, change):
+        policy = pg.SoftmaxPolicy.from_logits(random_logits(grid), np.arange(125).reshape(25, 5) > 0)
+        parts = pg.AverageValue(0.9, [0.5, 0.5] + [0.0] * 23), pg.ActorCritic(4, 5), pg.PPO(epochs=1)
+        generator = torch.Generator().manual_seed(0)
+        for record in pg.ascend(
+            grid, policy, parts[0], updates=8, estimator=parts[1], update=parts[2], generator=generator, compile=compile
+        ):
             if record.update == 3:
-                policy.logits.register_hook(lambda gradient: gradient.clamp(max=0.01))
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-        for _ in pg.ascend(grid, policy, pg.AverageValue(0.9), updates=3, update=optimizer):
+                change(policy, *parts)
+        return policy()
+
+    close(final(None, change), final(False, change), 1e-8)
+    assert not torch.allclose(final(False, change), final(False, lambda *_: None))
+
+
+@pytest.mark.parametrize("compile", [None, True])
+def test_a_scheduler_is_honoured(compile, grid):
+    def final(compile):
+        policy = pg.SoftmaxPolicy(25, 5)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD(policy.parameters(), 1.0), 0.5)
+        for _ in pg.ascend(grid, policy, VALUE, updates=5, update=scheduler.optimizer, compile=compile):
             scheduler.step()
         return policy.logits
 
-    close(final(pg.SoftmaxPolicy), final(General))
+    close(final(compile), final(False))
 
 
-def test_ctrl_c_ends_a_stretch(grid):
-    policy = pg.SoftmaxPolicy(25, 5)
-    records = pg.ascend(
-        grid, policy, pg.AverageValue(0.9), updates=10**12, every=10**12, update=pg.NaturalGradient(1e-9)
+def test_both_loops_leave_the_same_behind(grid):
+    replayed, eager = (
+        train(grid, pg.SoftmaxPolicy(25, 5), VALUE, "reinforce", "adam", own, 5) for own in (None, False)
     )
+    for policy, records, estimator in (replayed, eager):
+        close(policy.logits.grad, records[-1].gradient)
+        close(estimator.tally.returns, eager[2].tally.returns, 1e-9)
+        assert dataclasses.replace(records[-1], update=0).update == 0
+
+
+def test_a_graph_from_before_a_replay_is_out_of_date(grid):
+    policy = pg.SoftmaxPolicy(25, 5)
+    records = pg.ascend(grid, policy, VALUE, updates=99, every=9)
+    next(records), next(records)
+    stale = policy.logits.square().sum()
+    next(records)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        stale.backward()
+
+
+def test_ctrl_c_ends_a_replay(grid):
+    policy = pg.SoftmaxPolicy(25, 5)
+    records = pg.ascend(grid, policy, VALUE, updates=10**12, every=10**12, update=pg.NaturalGradient(1e-9))
     next(records)
     threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
@@ -182,49 +339,50 @@ def test_ctrl_c_ends_a_stretch(grid):
     assert policy.logits.isfinite().all()
 
 
-def test_a_rule_that_does_not_compile_gets_its_line():
-    def wrong(logits, step):
-        logits += 1
-        logits += torch.ones(1)
-
-    with pytest.raises(pg.InputError, match=rf"wrong \(.*, line {wrong.__code__.co_firstlineno + 2}\)") as caught:
-        pg.CompiledUpdate(wrong)
-    assert "\n" not in str(caught.value)
-
-
-def test_a_rule_that_raises_raises(grid):
-    def beyond(logits, step):
-        logits[step.update, 0] = 1
-
-    with pytest.raises(IndexError):
-        deque(
-            pg.ascend(
-                grid,
-                pg.SoftmaxPolicy(25, 5),
-                pg.AverageValue(0.9),
-                updates=30,
-                every=30,
-                update=pg.CompiledUpdate(beyond),
-            )
-        )
-
-
-def test_a_rule_from_the_command_line_resumes_with_its_memory():
-    Path("rules.py").write_text(
-        "import pgtorch\n"
-        "def rule(logits, step):\n    step.memory[0, 0, 0] += 1\n"
-        "    logits[0, 1] += step.memory[0, 0, 0] * step.gradient[0, 1]\n"
-        "update = pgtorch.CompiledUpdate(rule, memory=1)\n"
+def test_the_command_says_which_loop_runs(capsys):
+    Path("steps.py").write_text(
+        "def decaying(policy, record):\n    policy.logits += record.gradient / (1 + record.update)\n"
+        "def reading(policy, record):\n    policy.logits += record.gradient.sum().item()\n"
     )
-    words = ["--optimizer", "rules:update", "--init-scale", 1]
-    assert run("train", *words, "--updates", 130, "--seed", 1, "--record", "minimal", "--out", "whole") == 0
-    assert run("train", *words, "--updates", 105, "--seeds", 2, "--out", "parts") == 0
-    assert run("train", "--resume", "parts", "--updates", 130) == 0
-    assert Path("whole/metrics.csv").read_text() == Path("parts/seed-1/metrics.csv").read_text()
+    for words, status, said in [
+        ("", 0, "Loop: replayed"),
+        ("--no-compile", 0, "Loop: eager PyTorch, because --no-compile"),
+        ("--optimizer steps:decaying", 0, "because update is your own code"),
+        ("--optimizer steps:decaying --compile", 0, "Loop: replayed"),
+        ("--optimizer steps:reading --compile", 2, "steps.py, line 4 reads"),
+    ]:
+        assert run("train", "--updates", 4, "--record", "minimal", *words.split()) == status
+        assert said in "".join(capsys.readouterr())
 
 
-def test_our_softmax_is_right_to_the_last_bits_down_to_zero():
-    gaps = np.r_[np.random.default_rng(0).uniform(-708, 0, 10_000), -np.logspace(-20, 0, 50)]
-    close(softmax(torch.tensor(np.column_stack([gaps, 0 * gaps])))[:, 0], np.exp(gaps) / (1 + np.exp(gaps)), 0, 7e-16)
-    edge = softmax(torch.tensor([[0, -740, -750, -1e300, -math.inf], [0, math.nan, 0, 0, 0]], dtype=torch.float64))
-    assert edge[0].tolist() == [1, math.exp(-740), 0, 0, 0] and edge[1].isnan().all()
+COMPILING = """
+import torch, pgtorch as pg
+
+mdp, policy, metric = pg.make_mdp("FrozenLake-v1"), pg.SoftmaxPolicy(16, 4), pg.AverageValue(0.9)
+
+def step(function):
+    policy.zero_grad()
+    torch.manual_seed(0)
+    function().backward()
+    return policy.logits.grad
+
+for function in (
+    lambda: metric(mdp, policy()),
+    lambda: pg.reinforce(mdp, policy(), metric, episodes=500),
+    lambda: pg.average_value(mdp, policy(), 1.0) + pg.state_values(mdp, policy(), 0.9).sum(),
+    lambda: pg.FiniteHorizon(9)(mdp, policy()) + pg.Reinforce(500)(mdp, policy(), metric),
+):
+    inside, whole = step(torch.compile(function, backend="aot_eager")), torch.compile(step, backend="eager")(function)
+    assert inside.any() and torch.allclose(inside, step(function)) and torch.allclose(whole, inside)
+for compile in (None, True):
+    own, plain = torch.compile(pg.SoftmaxPolicy(16, 4), backend="aot_eager"), pg.SoftmaxPolicy(16, 4)
+    for policy in (own, plain):
+        list(pg.ascend(mdp, policy, metric, updates=9, update=torch.optim.SGD(policy.parameters(), 9), compile=compile))
+    assert torch.allclose(own(), plain())
+"""
+
+
+@pytest.mark.slow
+def test_torch_compile_gives_the_eager_result_in_a_fresh_process():
+    Path("compiling.py").write_text(COMPILING)
+    subprocess.run(python("compiling.py"), check=True)

@@ -115,3 +115,15 @@ def test_a_flag_that_a_part_would_ignore_is_refused(words, capsys):
     Path("patient.py").write_text(PATIENT)
     assert run("train", "--metric", "patient:objective", "--updates", 1, *words.split()) == 2
     assert "would ignore" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "least"),
+    [("CliffWalking-v1 --gamma 1", -20), ("Taxi-v4 --gamma 0.99", 5.5), ("FrozenLake-v1 --gamma 0.99", 0.52)],
+)
+def test_reinforce_learns_with_no_tuning_on_each_of_ten_seeds(world, least):
+    assert run("train", *f"--env {world} --gradient reinforce --seeds 10 --record minimal --out runs".split()) == 0
+    found = [pg.load_run(path).summary["objective"] for path in Path("runs").iterdir()]
+    print(world, min(found))
+    assert len(found) == 10 and min(found) >= least

@@ -164,6 +164,19 @@ def test_a_run_of_format_1_opens_and_resumes_without_its_map():
     close(pg.load_run("moved").history["objective"], pg.load_run("whole").history["objective"], 1e-9)
 
 
+def test_a_stored_agent_goes_on_with_its_critic_and_both_its_optimisers():
+    """Five updates of PPO with a network as the critic. This folder too must never be regenerated."""
+    shutil.copytree(ROOT / "tests/records/format-1-critic", "run")
+    stored = checkpoint.load(Path("run", folder.CHECKPOINT))
+    assert run("train", "--resume", "run") == 0
+    same = checkpoint.load(Path("run", folder.CHECKPOINT))
+    close(same["update"]["state"][0]["mean"], -stored["update"]["state"][0]["exp_avg"], 0)
+    (then,), (now,) = stored["estimator"]["members"], same["estimator"]["members"]
+    close(now["critic"]["adam"]["state"][2]["rms"] ** 2, then["critic"]["adam"]["state"][2]["exp_avg_sq"])
+    assert np.array_equal(now["streams"], then["streams"]) and run("train", "--resume", "run", "--updates", 9) == 0
+    assert pg.load_run("run").history["env_steps"].tolist() == list(range(0, 80, 8))
+
+
 def cut_the_history():
     (path := Path("run/metrics.csv")).write_text("".join(path.read_text().splitlines(True)[:3]))
 

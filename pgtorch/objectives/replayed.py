@@ -1,0 +1,102 @@
+"""A metric's value and gradient, its advantages and its occupancy, each as one primitive of a replay."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch._runtime.autograd import transformed, with_gradient
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.recording import CannotReplay, Kernel, is_recording, primitive, refuse_replay
+from pgtorch.arrays import as_array
+from pgtorch.checks import as_policy, in_form_of
+from pgtorch.entropy import entropy_bonus, entropy_slope
+from pgtorch.mdp import TabularMDP
+from pgtorch.objectives.fused import new_space, problem_of, theorem_in_replay
+from pgtorch.objectives.passes import passes_in_replay, passes_of
+from pgtorch.objectives.protocol import Returns
+from pgtorch.objectives.taped import taped_kernel
+from pgtorch.solver import WELL_CONDITIONED
+from pgtorch.solver.choice import Method, method_for
+from pgtorch.solver.graph import always_ends, reaches_several_classes
+from pgtorch.solver.ordering import analyse
+from pgtorch.solver.tape import tape_of
+from pgtorch.weights import fixed_weights
+
+GRADIENT, ADVANTAGES, OCCUPANCY = range(3)
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+_FIRST_ONLY = "a replay has only the first derivative of a metric. Pass compile=False."
+
+
+def replayed(wanted: int) -> Callable[[Function], Function]:
+    """For the method of a metric that gives what is `wanted`. Unless it is being recorded, it runs as it is."""
+
+    def decorate(method: Function) -> Function:
+        @functools.wraps(method)
+        def call(metric: Any, mdp: TabularMDP, pi: Tensor) -> Tensor:
+            if not is_recording():
+                return method(metric, mdp, pi)
+            return _record(functools.partial(method, metric, mdp), wanted, mdp, as_policy(mdp, pi), metric.returns())
+
+        return cast(Function, call)
+
+    return decorate
+
+
+def _record(method: Callable[[Tensor], Tensor], wanted: int, mdp: TabularMDP, pi: Tensor, returns: Returns) -> Tensor:
+    batch = returns.batch(pi)
+    weights = fixed_weights(mdp, returns.weights, batch)
+    if mdp.live or isinstance(weights, Tensor) or getattr(returns.final_values, "requires_grad", False):
+        refuse_replay("the model, the weights or the final values require grad")
+    if transformed(pi) or (wanted == OCCUPANCY and pi.requires_grad and torch.is_grad_enabled()):
+        refuse_replay("a replay has only the gradient of a metric, by `backward` or `torch.autograd.grad`")
+    policies = pi.detach().double().reshape(-1, pi.shape[-3] if returns.timed else 1, *pi.shape[-2:])
+    bonus = (
+        entropy_bonus(mdp, returns.entropy, policies) if returns.entropy else policies.new_zeros(len(policies), 1, 0)
+    )
+
+    def in_pytorch(policies: Tensor, _: Tensor) -> tuple[Tensor, ...]:
+        """Its gradient includes the bonus's, so it gives no visits to weigh that by."""
+        value, table, visits = (policies.new_zeros(policies.shape[:axes]) for axes in (1, 4, 3))
+        with torch.set_grad_enabled(wanted == GRADIENT):
+            given = policies.reshape(pi.shape).to(pi.dtype).detach().requires_grad_(wanted == GRADIENT)
+            result = method(given)
+            if wanted == GRADIENT:
+                table.copy_(torch.autograd.grad(result.sum(), given)[0].reshape(table.shape))
+        own = (value, table, visits)[wanted]
+        own.copy_(result.detach().reshape(own.shape))
+        return value, table, visits
+
+    kernel = functools.partial(_kernel, mdp, returns, np.asarray(weights), wanted == GRADIENT, policies.shape)
+    value, table, visits = primitive(in_pytorch, kernel, policies, bonus)
+    if wanted != GRADIENT:
+        return in_form_of(pi, table.view(pi.shape) if wanted == ADVANTAGES else visits.view(pi.shape[:-1]))
+    if returns.entropy:
+        table = table.addcmul(visits[..., None], entropy_slope(mdp, returns.entropy, policies))
+    return with_gradient(pi, value.view(batch), table.view(pi.shape), _FIRST_ONLY)
+
+
+def _kernel(mdp: TabularMDP, returns: Returns, weights: Array, is_gradient: bool, shape: torch.Size) -> Kernel:
+    gamma, task = returns.gamma, returns.task(mdp)
+    if returns.time_limit:
+        final = (
+            np.zeros(mdp.n_states) if returns.final_values is None else as_array("final_values", returns.final_values)
+        )
+        passes = passes_of(mdp, gamma, returns.time_limit, shape[1], final)
+        return Kernel(
+            passes_in_replay, (passes, weights, is_gradient), 2 * shape[0] * returns.time_limit * len(mdp.pair)
+        )
+    if method_for(mdp, gamma) is not Method.ELIMINATION or mdp.derived(analyse).is_tiled:
+        raise CannotReplay("the MDP is so large that its solve takes nearly all the time")
+    if gamma <= WELL_CONDITIONED and not task.restarts and (tape := mdp.derived(tape_of)):
+        return taped_kernel(mdp, tape, gamma, weights, is_gradient, shape[0])
+    if gamma == 1 and not returns.long_run and (mdp.restarts or not mdp.derived(always_ends)):
+        raise CannotReplay("with gamma = 1, some states never terminate")
+    problem = problem_of(task, gamma, returns.long_run)
+    if returns.long_run and (reaches_several_classes(mdp) or (len(problem.roots) > 1 and not is_gradient)):
+        raise CannotReplay("the chain has several closed classes")
+    constants = problem, weights, mdp.mask.astype(float), returns.scale, is_gradient, new_space(mdp, gamma)
+    return Kernel(theorem_in_replay, constants, shape[0] * mdp.derived(analyse).work)
