@@ -46,7 +46,7 @@ def public_call(mdp, logits, metric=value):
     return call
 
 
-def seconds(*calls):
+def seconds(*calls, limit=15):
     """The median time of each call. They take turns, so that a noisy machine slows them alike."""
     times, start = [[] for _ in calls], time.perf_counter()
     for turn in range(12):
@@ -56,7 +56,7 @@ def seconds(*calls):
             while (before := time.perf_counter()) < until:
                 call()
                 own.append(time.perf_counter() - before)
-        if turn and time.perf_counter() - start > 15:
+        if turn and time.perf_counter() - start > limit:
             break
     return [statistics.median(own) for own in times]
 

@@ -1,14 +1,23 @@
-"""Whole training runs beside JAX, in float64 at γ = 0.9. Each pair must end at the same logits before it is timed."""
+"""Whole training runs beside JAX, in float64 at γ = 0.9. Each pair must agree before it is timed.  [NAME ...]
 
+JAX's time leaves out its compiling, and ours includes recording the update, so the runs are long.
+"""
+
+import copy
+import sys
 from collections import deque
+from functools import partial
 
 import numpy as np
 import torch
 
 import pgtorch as pg
+from pgtorch.envs.features import state_features
 
 import training_peers as peers
 from speed import GAMMA, draw, grid, seconds
+
+VALUE = pg.AverageValue(GAMMA)
 
 
 def momentum(logits, step):
@@ -16,87 +25,147 @@ def momentum(logits, step):
     for s in range(logits.shape[0]):
         for a in range(logits.shape[1]):
             velocity[s, a] = 0.9 * velocity[s, a] + step.gradient[s, a]
-            logits[s, a] += 0.01 * velocity[s, a]
+            logits[s, a] += 0.001 * velocity[s, a]
 
 
-def in_python(policy, record):
-    policy.logits += 0.1 * record.gradient
+def decaying(policy, record):
+    policy.logits += 0.1 / (1 + record.update) ** 0.5 * record.gradient
 
 
-def ours(mdp, logits, make_update, updates, make_estimator=lambda: pg.exact):
+def with_barrier(mdp, pi):
+    return VALUE(mdp, pi) + 0.1 * pi.log().mean()
+
+
+def optimiser(kind, lr, **options):
+    return lambda policy: kind(policy.parameters(), lr, **options)
+
+
+def ours(mdp, first, metric, make_update, updates, make_estimator=lambda: pg.exact):
     def call():
-        policy = pg.SoftmaxPolicy.from_logits(logits)
-        parts = {"estimator": make_estimator(), "update": make_update(policy)}
-        deque(pg.ascend(mdp, policy, pg.AverageValue(GAMMA), updates=updates, every=updates, **parts), 0)
-        return policy.logits.detach().numpy()
+        policy = copy.deepcopy(first)
+        parts = {"estimator": make_estimator(), "update": make_update(policy), "compile": True}
+        deque(pg.ascend(mdp, policy, metric, updates=updates, every=updates, **parts), 0)
+        return {name: parameter.numpy(force=True) for name, parameter in policy.named_parameters()}
 
     return call
 
 
-def report(name, own, other, updates, target):
-    times = np.array(seconds(own, other)) / updates * 1e6
-    print(f"| {name} | {times[0]:.3g} µs | {times[1]:.3g} µs | {times[1] / times[0]:.2f}× | {target}× |", flush=True)
+def is_wanted(name):
+    return not sys.argv[1:] or any(word in name for word in sys.argv[1:])
+
+
+def report(name, own, other, updates, floor):
+    times = np.array(seconds(own, other, limit=4)) / updates * 1e6
+    print(f"| {name} | {times[0]:.3g} µs | {times[1]:.3g} µs | {times[1] / times[0]:.2f}× | {floor}× |", flush=True)
+
+
+def table(mdp, *batch):
+    return pg.SoftmaxPolicy.from_logits(draw(mdp, *batch))
 
 
 def exact_runs():
-    dense = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 5, "n_actions": 5})
-    random, rule = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 50}), pg.CompiledUpdate(momentum, memory=1)
+    world, rule = grid(5), pg.CompiledUpdate(momentum, memory=1)
+    small = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 5, "n_actions": 5})
+    random = pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 50})
     rules = {
-        "sgd": (0.1, lambda policy: torch.optim.SGD(policy.parameters(), 0.1)),
-        "adam": (0.01, lambda policy: torch.optim.Adam(policy.parameters(), 0.01)),
-        "natural": (1e-4, lambda policy: pg.NaturalGradient(1e-4)),
-        "momentum": (0.01, lambda policy: rule.load_state_dict({"memory": None}) or rule),
+        "sgd": ("sgd", 0.01, optimiser(torch.optim.SGD, 0.01)),
+        "adam": ("adam", 1e-4, optimiser(torch.optim.Adam, 1e-4)),
+        "adamw": ("adamw", 1e-4, optimiser(torch.optim.AdamW, 1e-4)),
+        "rmsprop": ("rmsprop", 1e-4, optimiser(torch.optim.RMSprop, 1e-4)),
+        "momentum": ("momentum", 0.001, optimiser(torch.optim.SGD, 0.001, momentum=0.9)),
+        "natural": ("natural", 1e-5, lambda policy: pg.NaturalGradient(1e-5)),
+        "schedule": ("schedule", 0.1, lambda policy: decaying),
+        "rule": ("momentum", 0.001, lambda policy: copy.deepcopy(rule)),
     }
-    for name, mdp, kind, batch, updates, target in [
-        ("SGD, 5 states × 5 actions, dense", dense, "sgd", (), 20_000, 5),
-        ("SGD, 5×5", grid(5), "sgd", (), 10_000, 5),
-        ("Adam, 5×5", grid(5), "adam", (), 10_000, 5),
-        ("SGD, random, 50 states", random, "sgd", (), 2000, 1.5),
-        ("SGD, 64 runs, 5 states", dense, "sgd", (64,), 2000, 8),
-        ("SGD, 64 runs, 5×5", grid(5), "sgd", (64,), 300, 8),
-        ("natural gradient, 5×5", grid(5), "natural", (), 10_000, 4),
-        ("a `CompiledUpdate`, 5×5", grid(5), "momentum", (), 10_000, 3),
+    metrics = {
+        "": (VALUE, {}),
+        "barrier": (with_barrier, {"barrier": 0.1}),
+        "20": (pg.FiniteHorizon(20, GAMMA), {"steps": 20}),
+    }
+    for name, mdp, policy, kind, objective, updates, floor in [
+        ("a table, by SGD", world, table(world), "sgd", "", 200_000, 4),
+        ("a table, by Adam", world, table(world), "adam", "", 200_000, 4),
+        (
+            "a log-linear policy with 8 features",
+            world,
+            pg.LinearSoftmaxPolicy(torch.randn(25, 5, 8)),
+            "sgd",
+            "",
+            200_000,
+            2.5,
+        ),
+        ("a user's log barrier", world, table(world), "sgd", "barrier", 200_000, 2.5),
+        ("a user's step-size schedule", world, table(world), "schedule", "", 200_000, 2.5),
+        ("momentum", world, table(world), "momentum", "", 200_000, 3),
+        ("RMSprop", world, table(world), "rmsprop", "", 200_000, 3),
+        ("AdamW", world, table(world), "adamw", "", 200_000, 3),
+        ("the natural gradient", world, table(world), "natural", "", 200_000, 3),
+        ("a `CompiledUpdate`", world, table(world), "rule", "", 200_000, 3),
+        ("`MLPPolicy` with 8 features", world, pg.MLPPolicy(torch.randn(25, 8), 5), "sgd", "", 50_000, 1.2),
+        ("`FiniteHorizon(20)`", world, table(world), "sgd", "20", 100_000, 1.5),
+        ("5 states", small, table(small), "sgd", "", 500_000, 3),
+        ("50 random states", random, table(random), "sgd", "", 30_000, 1.5),
+        ("64 runs on 5 states", small, table(small, 64), "sgd", "", 20_000, 3),
+        ("64 runs on the grid", world, table(world, 64), "sgd", "", 4000, 8),
     ]:
-        (lr, make_update), logits = rules[kind], draw(mdp, *batch)
-        own, other = (
-            ours(mdp, logits, make_update, updates),
-            peers.scanned(peers.exact_step(mdp, GAMMA, kind, lr), logits, updates),
-        )
-        np.testing.assert_allclose(own(), other(), rtol=0, atol=1e-5)
-        report(name, own, other, updates, target)
-    mdp, logits = grid(5), draw(grid(5))
-    own = ours(mdp, logits, lambda _: in_python, 2000)
-    other = peers.from_python(peers.exact_step(mdp, GAMMA, "sgd", 0.1), logits, 2000)
-    np.testing.assert_allclose(own(), other(), rtol=0, atol=1e-9)
-    report("an update in Python, 5×5; JAX's step is called from Python", own, other, 2000, 0.5)
+        if is_wanted(name):
+            (their_rule, lr, make_update), (metric, options) = rules[kind], metrics[objective]
+            own = partial(ours, mdp, policy, metric, make_update)
+            other = partial(peers.exact, mdp, policy, peers.objective(mdp, GAMMA, **options), GAMMA, their_rule, lr)
+            expected = other(1000)()
+            for part, found in own(1000)().items():
+                np.testing.assert_allclose(found, expected[part], rtol=0, atol=1e-8)
+            report(name, own(updates), other(updates), updates, floor)
 
 
 def sampled_runs():
     """Random streams differ, so these must agree in how far they move at a rate too small to change the policy."""
-    mdp, logits = grid(5), draw(grid(5))
+    mdp, sgd = grid(5), partial(optimiser, torch.optim.SGD)
+    mdp.features, logits = state_features(mdp, mdp.n_states), table(mdp)
 
-    def by_sgd(lr, updates, make_estimator):
-        return ours(mdp, logits, lambda policy: torch.optim.SGD(policy.parameters(), lr), updates, make_estimator)
+    def reinforce(policy, lr, updates):
+        own = ours(mdp, policy, VALUE, sgd(lr), updates, lambda: pg.Reinforce(1, 50, baseline=False))
+        return own, peers.reinforce(mdp, policy, GAMMA, lr, 50, updates)
 
-    def reinforce(lr, updates):
-        own = by_sgd(lr, updates, lambda: pg.Reinforce(1, 50, baseline=False))
-        return own, peers.reinforce(mdp, logits, GAMMA, lr, 50, updates)
+    def gae(policy, lr, updates, with_ppo=False):
+        make_update = (lambda _: pg.PPO(lr)) if with_ppo else sgd(lr)
+        own = ours(mdp, policy, VALUE, make_update, updates, lambda: pg.ActorCritic(16, 50))
+        return own, peers.gae(mdp, policy, GAMMA, lr, 16, 50, updates, with_ppo)
 
-    def actor_critic(lr, updates):
-        own = by_sgd(lr, updates, lambda: pg.ActorCritic(1, 50, rollout=1, critic_lr=0.01))
-        return own, peers.one_step_actor_critic(mdp, logits, GAMMA, lr, 0.01, 50, updates)
+    def one_step(policy, lr, updates, variant=None):
+        options = {"behavior": "uniform"} if variant == "off-policy" else {}
+        options |= {"critic": variant} if variant in ("action", "linear") else {}
+        make_update = optimiser(torch.optim.Adam, lr) if variant == "adam" else sgd(lr)
+        own = ours(
+            mdp,
+            policy,
+            VALUE,
+            make_update,
+            updates,
+            lambda: pg.ActorCritic(1, 50, rollout=1, critic_lr=0.01, **options),
+        )
+        return own, peers.one_step(mdp, policy, GAMMA, lr, 0.01, 50, updates, variant)
 
-    for name, pair, updates, target in [
-        ("REINFORCE, one episode of 50 steps, 5×5", reinforce, 20_000, 2),
-        ("one-step actor-critic, 5×5", actor_critic, 500_000, 10),
+    for name, pair, policy, updates, floor in [
+        ("REINFORCE, one episode of 50 steps", reinforce, logits, 300_000, 1.5),
+        ("REINFORCE, log-linear", reinforce, pg.LinearSoftmaxPolicy(torch.randn(25, 5, 8)), 300_000, 1),
+        ("GAE, 16 episodes of 50 steps", gae, logits, 20_000, 1),
+        ("PPO on the same", partial(gae, with_ppo=True), logits, 3000, 1),
+        ("one-step actor-critic", one_step, logits, 5_000_000, 10),
+        ("one-step, with action values", partial(one_step, variant="action"), logits, 500_000, 0.5),
+        ("one-step, off-policy", partial(one_step, variant="off-policy"), logits, 500_000, 0.5),
+        ("one-step, with a linear critic", partial(one_step, variant="linear"), logits, 500_000, 0.5),
+        ("one-step, by Adam", partial(one_step, variant="adam"), logits, 500_000, 0.5),
     ]:
-        own, other = (call() - logits.numpy() for call in pair(1e-9, updates))
-        assert np.linalg.norm(own - other) < 0.25 * np.linalg.norm(other), name
-        report(name, *pair(1e-4, updates), updates, target)
+        if is_wanted(name):
+            ((part, first),) = policy.named_parameters()
+            own, other = (call()[part] - first.numpy(force=True) for call in pair(policy, 1e-9, updates))
+            assert np.linalg.norm(own - other) < 0.25 * np.linalg.norm(other), name
+            report(name, *pair(policy, 1e-5, updates), updates, floor)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    print("| Each update of | pgtorch | JAX | Speed-up | Aim |\n|---|---|---|---|---|")
+    print("| Each update of | pgtorch | JAX | Speed-up | At least |\n|---|---|---|---|---|")
     exact_runs()
     sampled_runs()

@@ -77,6 +77,12 @@ def test_the_rates_of_convergence():
     assert soft[100_000] < 1e-14
 
 
+def test_stochastic_ascent_finds_the_best_arm():
+    gaps = example("bandit", seeds=20, updates=20_000)
+    close(gaps[0], 0.9 - 2.1 / 4)
+    assert gaps[-1] < 0.01
+
+
 def test_the_semi_gradient_climbs_the_wrong_way():
     """With p = 0.9, v(1) = 2p and v(2) = 1 − p. The weights (½, ⅛, ⅜) become visits (½, ⅛ + p/2, ⅜ + (1 − p)/2)."""
     true, semi = example("imani", updates=150).values()
