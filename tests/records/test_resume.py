@@ -170,11 +170,12 @@ def test_a_stored_agent_goes_on_with_its_critic_and_both_its_optimisers():
     stored = checkpoint.load(Path("run", folder.CHECKPOINT))
     assert run("train", "--resume", "run") == 0
     same = checkpoint.load(Path("run", folder.CHECKPOINT))
-    close(same["update"]["state"][0]["mean"], -stored["update"]["state"][0]["exp_avg"], 0)
     (then,), (now,) = stored["estimator"]["members"], same["estimator"]["members"]
+    close(now["critic"]["adam"]["state"][2]["mean"], -then["critic"]["adam"]["state"][2]["exp_avg"], 0)
     close(now["critic"]["adam"]["state"][2]["rms"] ** 2, then["critic"]["adam"]["state"][2]["exp_avg_sq"])
     assert np.array_equal(now["streams"], then["streams"]) and run("train", "--resume", "run", "--updates", 9) == 0
     assert pg.load_run("run").history["env_steps"].tolist() == list(range(0, 80, 8))
+    assert checkpoint.load(Path("run", folder.CHECKPOINT))["update"]["state"][0]["step"] == 9 * 8
 
 
 def cut_the_history():
