@@ -13,9 +13,9 @@ from pgtorch._runtime.recording import Kernel, guard, is_recording, unrecorded
 from pgtorch.agents.record import Record, Update
 from pgtorch.errors import InputError, RunError
 from pgtorch.estimators.protocol import Estimator, estimate, exact
+from pgtorch.model.policies import joined, trainable
 from pgtorch.objectives.protocol import Objective
-from pgtorch.policies import joined, trainable
-from pgtorch.sampling.trajectories import Generators
+from pgtorch.sampling.setup import Generators
 
 
 @dataclass

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from pgtorch.agents.adam import Adam
 from pgtorch.agents.learner import Learner, held_by, measure, step
 from pgtorch.agents.record import Record, Update
 from pgtorch.agents.replay import Replays
+from pgtorch.agents.updates.adam import Adam
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.protocol import Estimator, exact
+from pgtorch.model.policies import MLPPolicy, SoftmaxPolicy, trainable
 from pgtorch.objectives.protocol import Objective, check_objective, knows, returns_of
-from pgtorch.policies import MLPPolicy, SoftmaxPolicy, trainable
-from pgtorch.sampling.trajectories import Generators
+from pgtorch.sampling.setup import Generators
 
 
 def learn(

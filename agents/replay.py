@@ -21,7 +21,7 @@ from pgtorch.agents.one_step import one_step_loop
 from pgtorch.agents.record import Record
 from pgtorch.errors import InputError
 from pgtorch.estimators.protocol import Estimate
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 
 _TOO_LARGE = "each update is so large that replaying would gain little"
 _MOST_NUMBERS, _MOST_WORK, _EAGER_WORK = (

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from pgtorch.arrays import TOLERANCE, as_array
 from pgtorch.envs.grid import DOWN, LEFT, RIGHT, UP, neighbours
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.mdp import Grid, TabularMDP
+from pgtorch.model.arrays import TOLERANCE, as_array
+from pgtorch.model.mdp import Grid, TabularMDP
 
 _MAX_OUTCOMES = 50_000_000
 

@@ -5,7 +5,7 @@ import numpy as np
 from pgtorch._runtime.compiled import Array
 from pgtorch.envs.grid import neighbours
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 
 _MAX_ENTRIES = 2**28
 

@@ -9,7 +9,7 @@ from pgtorch.envs.layouts import placed, resolve
 from pgtorch.envs.maps import Layout
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_number
-from pgtorch.mdp import Grid, TabularMDP
+from pgtorch.model.mdp import Grid, TabularMDP
 
 UP, RIGHT, DOWN, LEFT, STAY = (-1, 0), (0, 1), (1, 0), (0, -1), (0, 0)
 

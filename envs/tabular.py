@@ -9,7 +9,7 @@ from gymnasium.spaces import Discrete
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, check_count
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 
 #: The colour of each kind of cell.
 COLOURS = {

@@ -8,9 +8,9 @@ from typing import Literal
 
 import tyro
 
-from pgtorch.cli import announcing_compilation, command, given_flags, loading, parse
+from pgtorch.commands.cli import announcing_compilation, command, given_flags, loading, parse
 from pgtorch.errors import InputError
-from pgtorch.records.settings import Pairs, Settings
+from pgtorch.experiments.settings import Pairs, Settings
 
 _WORLD = ("env", "env_kwargs", "gamma", "weights", "init_scale")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tyro
 
-from pgtorch.cli import announcing_compilation, command, loading, parse
+from pgtorch.commands.cli import announcing_compilation, command, loading, parse
 
 
 @dataclass(frozen=True)

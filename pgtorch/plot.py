@@ -8,7 +8,7 @@ from typing import Literal
 
 import tyro
 
-from pgtorch.cli import command, loading, parse
+from pgtorch.commands.cli import command, loading, parse
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pgtorch.cli import announcing_compilation, command, given_flags, loading, parse
+from pgtorch.commands.cli import announcing_compilation, command, given_flags, loading, parse
 from pgtorch.errors import InputError, check_count
-from pgtorch.records.settings import Settings, read_settings
+from pgtorch.experiments.settings import Settings, read_settings
 
 MAX_SEEDS = 10_000
 _SWITCHES = {"--compile": "--compile=True", "--no-compile": "--compile=False"}  # the setting also has a third value

@@ -10,7 +10,7 @@ import numpy as np
 
 from pgtorch.envs.readers.numbered import Numbered
 from pgtorch.envs.readers.toy_text import Env
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 
 _CARDS = {card: (4 if card == 10 else 1) / 13 for card in range(1, 11)}
 _NATURAL = 22  # stands for an ace and a ten among the dealer's scores, where 0 is bust

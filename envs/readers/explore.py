@@ -14,7 +14,7 @@ from gymnasium.utils import EzPickle
 from pgtorch._runtime.compiled import Array
 from pgtorch.envs.readers.numbered import Numbered
 from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, only_start, unpacked
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 
 MAX_STATES = 50_000
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pgtorch.disk import replacing
+from pgtorch._runtime.disk import replacing
 from pgtorch.envs.maps import parse
 from pgtorch.errors import InputError
-from pgtorch.mdp import Grid, TabularMDP
+from pgtorch.model.mdp import Grid, TabularMDP
 
 MAX_ARRAY_BYTES = 4 * 2**30  # once unpacked and widened to float64
 _MOST_COMPRESSED = 5_000_000  # outcomes; past this, compressing takes longer than a run's first updates

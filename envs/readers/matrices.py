@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from pgtorch.arrays import as_array
 from pgtorch.envs.readers.numbered import Numbered, key_of, random_play
 from pgtorch.envs.readers.toy_text import Env, NoModel, start_of
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.arrays import as_array
+from pgtorch.model.mdp import TabularMDP
 
 
 def matrices_of(env: Any) -> tuple[Any, Any, Any] | None:

@@ -18,7 +18,7 @@ from pgtorch.envs.readers.toy_text import Env, NoModel, check_interface, read_ta
 from pgtorch.envs.readers.verify import verify
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 
 #: Wrappers that change no observation, reward or termination.
 _PASSIVE = (

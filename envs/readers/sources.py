@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from pgtorch.disk import read_text
+from pgtorch._runtime.disk import read_text
 from pgtorch.envs.maps import Layout, read_layout
 from pgtorch.envs.readers.files import read_arrays
 from pgtorch.envs.readers.models import borrowed, model_of, numbering_of
@@ -20,7 +20,7 @@ from pgtorch.envs.readers.tables import find_header, read_transitions
 from pgtorch.envs.readers.toy_text import Env, NoModel, OldGym, as_start, discrete, mdp_of_table, shape_of
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_count
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.graph import reach
 
 MAX_TEXT_BYTES = 256 * 2**20

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.arrays import TOLERANCE, plain_array, shaped
 from pgtorch.envs.readers.names import find_slip, find_twins
 from pgtorch.envs.readers.toy_text import as_start
 from pgtorch.errors import InputError, first_few
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.arrays import TOLERANCE, plain_array, shaped
+from pgtorch.model.mdp import TabularMDP
 
 MAX_ROWS = 5_000_000
 _MOST_IDLE_PAIRS = 5_000_000  # with no rows, where those are nine in ten

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from pgtorch.errors import InputError, check_count, first_few
-from pgtorch.mdp import Grid, TabularMDP
+from pgtorch.model.mdp import Grid, TabularMDP
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 

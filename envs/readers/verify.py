@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, step
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 
 _RESETS, _WALK_STEPS, _PLACED_STEPS, _LONGEST_WALK = 500, 5_000, 15_000, 500
 _FALSE_ALARM = 1e-9

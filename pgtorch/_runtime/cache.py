@@ -20,7 +20,7 @@ from typing import Any
 import llvmlite
 import numba
 
-from pgtorch.disk import replacing
+from pgtorch._runtime.disk import replacing
 
 _TOOLS = "calls.py", "compiled.py", "intrinsics.py", "lanes.py", "loops.py", "products.py", "threads.py"
 

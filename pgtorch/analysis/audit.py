@@ -16,13 +16,13 @@ from pgtorch.analysis.moments import reinforce_moments
 from pgtorch.errors import InputError
 from pgtorch.estimators.reinforce import reinforce
 from pgtorch.estimators.trace import default_horizon
-from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.scale import unit_of
+from pgtorch.model.weights import fixed_weights
+from pgtorch.objectives.metrics import AverageReward, AverageValue
 from pgtorch.objectives.protocol import Objective, returns_of
-from pgtorch.scale import unit_of
+from pgtorch.objectives.values import policy_rewards, policy_transitions, state_values
 from pgtorch.solver.graph import reach
-from pgtorch.values import policy_rewards, policy_transitions, state_values
-from pgtorch.weights import fixed_weights
 
 BATCHES = 100
 _RESAMPLES = 1000

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.significance import p_value_above_zero
-from pgtorch.arrays import as_array, shaped
-from pgtorch.checks import as_policy, in_form_of, one_policy
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.estimators.protocol import Estimator, estimate, exact
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.arrays import as_array, shaped
+from pgtorch.model.checks import as_policy, in_form_of, one_policy
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.scale import norm, unit_of
 from pgtorch.objectives.protocol import Objective, check_objective, is_timed
 from pgtorch.sampling.global_chance import seeded_globals
-from pgtorch.scale import norm, unit_of
 
 _SHARED = (TabularMDP, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _FEWEST_EVENTS = 30  # calls that differ from the usual one, for a verdict of bias

@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.scores import ModuleScores, TableScores
 from pgtorch.analysis.variance import Process, Recursion
-from pgtorch.checks import as_policy, in_form_of, one_policy
-from pgtorch.entropy import entropy_bonus, entropy_slope
 from pgtorch.errors import InputError
 from pgtorch.estimators.actor_critic import GAE_DECAY, Critic, behaviour_of, gae_trace, values_at_the_cut
 from pgtorch.estimators.reinforce import TRACE_DECAY
 from pgtorch.estimators.trace import Trace, broadcast
-from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageValue
+from pgtorch.model.checks import as_policy, in_form_of, one_policy
+from pgtorch.model.entropy import entropy_bonus, entropy_slope
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.policies import is_table, joined, trainable
+from pgtorch.objectives.metrics import AverageValue
 from pgtorch.objectives.protocol import Objective, advantages
-from pgtorch.policies import is_table, joined, trainable
-from pgtorch.values import chain_of, discounted_occupancy, policy_transitions, stationary_distribution
+from pgtorch.objectives.values import chain_of, discounted_occupancy, policy_transitions, stationary_distribution
 
 MAX_STATES = 1000
 

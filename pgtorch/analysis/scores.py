@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.bias import through_softmax
 from pgtorch.errors import InputError
-from pgtorch.policies import joined, trainable
+from pgtorch.model.policies import joined, trainable
 
 _MAX_ENTRIES = 2**27
 

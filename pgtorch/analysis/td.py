@@ -14,14 +14,14 @@ from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
-from pgtorch.arrays import as_array
-from pgtorch.checks import as_policy, in_form_of, one_policy
 from pgtorch.errors import InputError, check_number
 from pgtorch.estimators.actor_critic import behaviour_of, gae_trace
-from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageReward
-from pgtorch.scale import norm
-from pgtorch.values import chain_of, stationary_distribution
+from pgtorch.model.arrays import as_array
+from pgtorch.model.checks import as_policy, in_form_of, one_policy
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.scale import norm
+from pgtorch.objectives.metrics import AverageReward
+from pgtorch.objectives.values import chain_of, stationary_distribution
 
 MAX_FEATURES = 2000
 # A feature is redundant if less than the first share of it is new, and cannot be resolved if less than the second.

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from pgtorch.analysis.audit import BATCHES, Finding, Sampled, examine, variants
 from pgtorch.analysis.moments import check_size
-from pgtorch.cli import say, table
-from pgtorch.commands.tracing import LAMBDAS, audit_lambdas, describe, own_subject, subject_with
+from pgtorch.commands.cli import say, table
+from pgtorch.commands.lambda_audit import LAMBDAS, audit_lambdas, describe, own_subject, subject_with
 from pgtorch.envs.readers.sources import open_world
 from pgtorch.errors import InputError, check_count, check_number, printable
 from pgtorch.experiments.parts import build, seeded
 from pgtorch.experiments.saved import trained_policy
+from pgtorch.experiments.settings import Settings
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure
-from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageValue
-from pgtorch.policies import SoftmaxPolicy
-from pgtorch.records.settings import Settings
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.policies import SoftmaxPolicy
+from pgtorch.objectives.metrics import AverageValue
 
 _BUILT_IN, _TRACES = ("reinforce", "actor-critic"), (0.5, 0.9, 0.97, 0.99, 0.999)
 _HEADER = ["", "horizon", "bias", "sampled", "H=∞", "angle", "sampled", "variance", "sampled", "episodes"]

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pgtorch._runtime.disk import locked
 from pgtorch.commands import jobs
-from pgtorch.disk import locked
 from pgtorch.envs.readers.sources import is_file, open_world
 from pgtorch.errors import InputError
-from pgtorch.records.settings import PART_SETTINGS
+from pgtorch.experiments.settings import PART_SETTINGS
 
 
 @contextmanager

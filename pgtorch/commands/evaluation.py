@@ -11,20 +11,20 @@ from PIL import Image
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.agents.stepped import choose, lift_time_limit
+from pgtorch._runtime.disk import replacing
+from pgtorch.agents.estimators.env_reinforce import choose, lift_time_limit
 from pgtorch.analysis.significance import p_value_above_zero
-from pgtorch.cli import say, table
+from pgtorch.commands.cli import say, table
 from pgtorch.commands.intervals import half_width
-from pgtorch.disk import replacing
 from pgtorch.envs.readers.sources import World, is_file
 from pgtorch.envs.readers.toy_text import Env, discrete, step
 from pgtorch.envs.readers.verify import Witness
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.trace import default_horizon
 from pgtorch.experiments.saved import trained_policy, world_of
-from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.experiments.settings import Settings
 from pgtorch.objectives.finite_horizon import MAX_TIME_LIMIT, FiniteHorizon
-from pgtorch.records.settings import Settings
+from pgtorch.objectives.metrics import AverageReward, AverageValue
 from pgtorch.sampling.global_chance import seeded_globals
 
 _LONGEST_DEFAULT, _FRAMES = 5000, 200

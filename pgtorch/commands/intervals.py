@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from pgtorch.scale import norm
+from pgtorch.model.scale import norm
 
 
 def half_width(samples: Any) -> Any:

@@ -9,22 +9,22 @@ from typing import Any, TypeAlias
 
 import torch
 
-from pgtorch.cli import announcing_compilation
+from pgtorch._runtime.disk import replacing
+from pgtorch.commands.cli import announcing_compilation
 from pgtorch.commands.report import warn_if_blind
 from pgtorch.commands.stopping import StopRequest, stop_requests
-from pgtorch.disk import replacing
 from pgtorch.envs.readers.sources import World, open_world
 from pgtorch.errors import InputError, RunError
 from pgtorch.experiments.overriding import with_own_defaults
 from pgtorch.experiments.parts import build, resolve
 from pgtorch.experiments.plugins import code_digest
+from pgtorch.experiments.records import folder
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world
+from pgtorch.experiments.settings import Settings
 from pgtorch.experiments.study import Combination
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.protocol import knows, returns_of
-from pgtorch.records import folder
-from pgtorch.records.settings import Settings
 
 Runs: TypeAlias = dict[Path, Settings]
 #: Each run's summary, or why it failed.

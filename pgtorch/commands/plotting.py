@@ -12,13 +12,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.cli import say
+from pgtorch.commands.cli import say
 from pgtorch.commands.intervals import half_width
 from pgtorch.errors import InputError, printable
+from pgtorch.experiments.records.folder import CONFIG, read_config, read_metrics, read_summary, read_world
+from pgtorch.experiments.settings import EXTERNAL, check_key
 from pgtorch.experiments.study import spelt
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure, shorten_ticks
-from pgtorch.records.folder import CONFIG, read_config, read_metrics, read_summary, read_world
-from pgtorch.records.settings import EXTERNAL, check_key
 
 _DASHES = ("-", "--", ":", "-.")
 _NAMES = {"update": "Updates", "env_steps": "Environment steps", "gap": "Gap to the optimum"}

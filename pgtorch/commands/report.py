@@ -10,18 +10,18 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.replay import why_eager
-from pgtorch.cli import quoted, table
+from pgtorch.commands.cli import quoted, table
 from pgtorch.envs.readers.sources import World
 from pgtorch.experiments import plugins
 from pgtorch.experiments.parts import build, build_learner
+from pgtorch.experiments.records import checkpoint
+from pgtorch.experiments.records.folder import CHECKPOINT, PICTURE, read_metrics, read_summary
 from pgtorch.experiments.saved import stored_policy
-from pgtorch.mdp import TabularMDP
-from pgtorch.objectives.improvement import moves_of, prune
+from pgtorch.experiments.settings import Settings
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.protocol import knows, returns_of
-from pgtorch.records import checkpoint
-from pgtorch.records.folder import CHECKPOINT, PICTURE, read_metrics, read_summary
-from pgtorch.records.settings import Settings
 from pgtorch.solver.graph import reach
+from pgtorch.solver.improvement import moves_of, prune
 
 _ARROWS = {(-1, 0): "↑", (0, 1): "→", (1, 0): "↓", (0, -1): "←", (0, 0): "○"}
 _MAX_ROWS, _MAX_COLUMNS, _LINE = 32, 40, 110

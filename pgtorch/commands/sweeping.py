@@ -18,10 +18,10 @@ from typing import Any
 import joblib
 import psutil
 
-from pgtorch.cli import prepare_process, progress_bar, quoted, say, table, tell
+from pgtorch._runtime.disk import as_cell, locked, publish
+from pgtorch.commands.cli import prepare_process, progress_bar, quoted, say, table, tell
 from pgtorch.commands.intervals import half_width
 from pgtorch.commands.stopping import StopRequest, handling_signals, stop_requests
-from pgtorch.disk import as_cell, locked, publish
 from pgtorch.errors import InputError, RunError, check_count
 from pgtorch.experiments.study import Combination, read_study, spelt
 

@@ -6,17 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pgtorch.cli import progress_bar, quoted, say, tell
 from pgtorch.commands import report
+from pgtorch.commands.cli import progress_bar, quoted, say, tell
 from pgtorch.commands.stopping import stop_requests
 from pgtorch.envs.readers.sources import World, is_file, open_world
 from pgtorch.errors import InputError
 from pgtorch.experiments.overriding import with_new_defaults, with_own_defaults
 from pgtorch.experiments.parts import steps_env
+from pgtorch.experiments.records import folder
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world, world_of
-from pgtorch.records import folder
-from pgtorch.records.settings import EXTERNAL, Settings, read_settings, read_toml
+from pgtorch.experiments.settings import EXTERNAL, Settings, read_settings, read_toml
 
 
 def _world(settings: Settings, flags: dict[str, Any], config: Path | None) -> World:

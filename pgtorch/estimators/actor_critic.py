@@ -21,13 +21,13 @@ from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.guards import is_not_zero
 from pgtorch._runtime.recording import Kernel, guard
-from pgtorch.checks import as_policy, as_tensor, plain_policies
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.estimators.trace import Trace, broadcast, constant, score_gradient
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.checks import as_policy, as_tensor, plain_policies
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective
+from pgtorch.sampling.setup import Generators, draw_seeds, prepare_walks
 from pgtorch.sampling.sums import sum_up
-from pgtorch.sampling.trajectories import Generators, draw_seeds, prepare_walks
 from pgtorch.sampling.walks import TdCredit
 
 GAE_DECAY = 0.95

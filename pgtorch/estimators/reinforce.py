@@ -14,12 +14,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pgtorch._runtime.dynamo import not_compiled
-from pgtorch.checks import as_policy
 from pgtorch.estimators.trace import Trace, constant, score_gradient
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.checks import as_policy
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective
+from pgtorch.sampling.setup import Generators
 from pgtorch.sampling.sums import Tally
-from pgtorch.sampling.trajectories import Generators
 
 TRACE_DECAY = 0.97
 

@@ -19,18 +19,18 @@ from pgtorch._runtime.autograd import transformed, with_gradient
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.guards import is_not_finite, is_not_zero
 from pgtorch._runtime.recording import Kernel, guard, primitive, refuse_replay
-from pgtorch.arrays import as_numbers, plain_array
-from pgtorch.checks import plain_policies
-from pgtorch.entropy import NEGLIGIBLE, entropy_bonus, entropy_slope
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.arrays import as_numbers, plain_array
+from pgtorch.model.checks import plain_policies
+from pgtorch.model.entropy import NEGLIGIBLE, entropy_bonus, entropy_slope
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.weights import fixed_weights
 from pgtorch.objectives.protocol import Objective, Returns, returns_of
+from pgtorch.sampling.setup import MAX_HORIZON, STEP_WORK, Generators, draw_seeds, prepare_walks, walker_of
 from pgtorch.sampling.sums import Tally, sum_up, tally_in_replay
-from pgtorch.sampling.trajectories import MAX_HORIZON, STEP_WORK, Generators, draw_seeds, prepare_walks, walker_of
 from pgtorch.sampling.unrolled import unrolled
 from pgtorch.sampling.walks import Credit
 from pgtorch.solver.graph import reaches_several_classes
-from pgtorch.weights import fixed_weights
 
 _NEGLIGIBLE, _LONGEST_DEFAULT, _LONG_RUN_STEPS = 1e-8, 100_000, 1000
 _FIRST_ONLY = "sampling estimates the first derivative only. Use the exact metric for second ones."

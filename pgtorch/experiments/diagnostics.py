@@ -10,15 +10,15 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.learner import Learner
 from pgtorch.agents.record import Record
-from pgtorch.entropy import entropies
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
-from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.experiments.settings import Settings
+from pgtorch.model.entropy import entropies
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.policies import joined, trainable
+from pgtorch.model.scale import norm
+from pgtorch.objectives.metrics import AverageReward, AverageValue
 from pgtorch.objectives.protocol import Objective, returns_of
-from pgtorch.policies import joined, trainable
-from pgtorch.records.settings import Settings
-from pgtorch.scale import norm
-from pgtorch.solver.choice import is_long_run_cheap
+from pgtorch.solver.routes import is_long_run_cheap
 
 Row: TypeAlias = dict[str, Any]
 #: The exact objective and its gradient, against which an estimate is judged.

@@ -9,7 +9,7 @@ from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
 from pgtorch.experiments import plugins
 from pgtorch.experiments.parts import OFFERED, optimizer_defaults, optimizer_of
-from pgtorch.records.settings import AUTO, Settings
+from pgtorch.experiments.settings import AUTO, Settings
 
 #: What the choice of optimiser, and its defaults, depend on.
 _METHOD = ("optimizer", "gradient", "policy", "metric", "gamma", "weights", "entropy", "time_limit")

@@ -12,24 +12,24 @@ import torch
 from torch import nn
 
 from pgtorch._runtime.memory import memory_limit
-from pgtorch.agents.actor_critic import ActorCritic
-from pgtorch.agents.adam import Adam
+from pgtorch.agents.estimators.actor_critic import ActorCritic
+from pgtorch.agents.estimators.env_reinforce import EnvReinforce
+from pgtorch.agents.estimators.reinforce import Reinforce
 from pgtorch.agents.learner import Learner
 from pgtorch.agents.loop import adam_defaults, check_parts
-from pgtorch.agents.natural import NaturalGradient, sampled_defaults
-from pgtorch.agents.ppo import PPO
-from pgtorch.agents.sampled import Reinforce
-from pgtorch.agents.stepped import EnvReinforce
+from pgtorch.agents.updates.adam import Adam
+from pgtorch.agents.updates.natural import NaturalGradient, sampled_defaults
+from pgtorch.agents.updates.ppo import PPO
 from pgtorch.envs.features import pair_features, state_features
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
 from pgtorch.estimators.protocol import estimate, exact
 from pgtorch.experiments import plugins
-from pgtorch.metrics import AverageReward, AverageValue
+from pgtorch.experiments.settings import AUTO, Settings
+from pgtorch.model.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy, is_table, trainable
 from pgtorch.objectives.finite_horizon import FiniteHorizon
+from pgtorch.objectives.metrics import AverageReward, AverageValue
 from pgtorch.objectives.protocol import Objective, knows, returns_or_plain
-from pgtorch.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy, is_table, trainable
-from pgtorch.records.settings import AUTO, Settings
 
 _OF_OBJECTIVE = ("gamma", "weights", "entropy", "time_limit")
 _SAMPLING = ("episodes", "horizon", "trace_decay")

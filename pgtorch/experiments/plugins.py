@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pgtorch.errors import InputError
-from pgtorch.records.settings import PART_SETTINGS, Settings
+from pgtorch.experiments.settings import PART_SETTINGS, Settings
 
 
 def load(reference: str) -> Any:

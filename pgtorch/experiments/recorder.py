@@ -10,19 +10,19 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from pgtorch.checks import check_mdp, one_policy
-from pgtorch.disk import locked
+from pgtorch._runtime.disk import locked
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, check_count
 from pgtorch.experiments.diagnostics import policy_columns
 from pgtorch.experiments.parts import PARTS, build
+from pgtorch.experiments.records import folder as files
 from pgtorch.experiments.running import CHECKPOINT_SECONDS
+from pgtorch.experiments.settings import EXTERNAL, Settings
 from pgtorch.experiments.writer import RunWriter, is_pictured
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.checks import check_mdp, one_policy
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.optimum import optimum
 from pgtorch.objectives.protocol import Objective, check_objective, is_timed, knows
-from pgtorch.records import folder as files
-from pgtorch.records.settings import EXTERNAL, Settings
 
 
 def _settings_of(metric: Objective) -> Settings:

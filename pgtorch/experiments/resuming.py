@@ -13,10 +13,10 @@ from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
 from pgtorch.experiments.parts import build_learner
 from pgtorch.experiments.plugins import code_digest
+from pgtorch.experiments.records import checkpoint, folder
+from pgtorch.experiments.settings import Settings
 from pgtorch.experiments.writer import fingerprint
-from pgtorch.mdp import TabularMDP
-from pgtorch.records import checkpoint, folder
-from pgtorch.records.settings import Settings
+from pgtorch.model.mdp import TabularMDP
 
 _PARTS = {"policy": "policy", "metric": "metric", "estimator": "gradient", "update": "optimizer"}  # and their settings
 

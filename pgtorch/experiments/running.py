@@ -10,21 +10,21 @@ from typing import NamedTuple
 
 import torch
 
+from pgtorch._runtime.disk import locked
 from pgtorch._runtime.threads import serial_torch
 from pgtorch.agents.learner import Learner, check_finite, measure
 from pgtorch.agents.loop import learn
 from pgtorch.agents.record import Record
-from pgtorch.disk import locked
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, RunError
 from pgtorch.experiments.diagnostics import Row, Truth, check_logged, rows_of, truth_of
 from pgtorch.experiments.parts import build, build_learner, resolve, seeded
+from pgtorch.experiments.records import checkpoint, folder
 from pgtorch.experiments.resuming import restore, state_of
+from pgtorch.experiments.settings import PART_SETTINGS, Settings
 from pgtorch.experiments.writer import RunWriter, is_pictured
 from pgtorch.objectives.optimum import optimum
 from pgtorch.objectives.protocol import knows
-from pgtorch.records import checkpoint, folder
-from pgtorch.records.settings import PART_SETTINGS, Settings
 
 CHECKPOINT_SECONDS = 3.0
 _GROUP_SIZE = 64

@@ -14,12 +14,20 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.envs.readers.sources import World, is_file, open_world
 from pgtorch.errors import InputError
 from pgtorch.experiments.parts import build
-from pgtorch.mdp import TabularMDP
+from pgtorch.experiments.records import checkpoint
+from pgtorch.experiments.records.folder import (
+    CHECKPOINT,
+    WORLD,
+    another_world,
+    read_config,
+    read_metrics,
+    read_summary,
+    read_world,
+)
+from pgtorch.experiments.settings import Settings
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.policies import FixedPolicy, LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
 from pgtorch.objectives.protocol import Objective
-from pgtorch.policies import FixedPolicy, LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
-from pgtorch.records import checkpoint
-from pgtorch.records.folder import CHECKPOINT, WORLD, another_world, read_config, read_metrics, read_summary, read_world
-from pgtorch.records.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pgtorch.errors import InputError, check_count
-from pgtorch.records.settings import Settings, check_key, read_toml
+from pgtorch.experiments.settings import Settings, check_key, read_toml
 
 MAX_RUNS = 100_000
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from pgtorch.disk import publish
+from pgtorch._runtime.disk import publish
 from pgtorch.envs.readers.sources import World
 from pgtorch.experiments.plugins import code_digest
-from pgtorch.mdp import TabularMDP
-from pgtorch.records import checkpoint, folder
-from pgtorch.records.settings import Settings
+from pgtorch.experiments.records import checkpoint, folder
+from pgtorch.experiments.settings import Settings
+from pgtorch.model.mdp import TabularMDP
 
 
 def is_pictured(update: int) -> bool:
@@ -30,7 +30,7 @@ class RunWriter:
         self.code = code_digest(settings)
         self.metrics, self.dashboard = folder.MetricsFile(path, first_update), None
         if settings.record == "full":
-            from pgtorch.records.dashboard import Dashboard  # light runs need not import TensorBoard
+            from pgtorch.experiments.records.dashboard import Dashboard  # light runs need not import TensorBoard
 
             self.dashboard = Dashboard(path, settings, first_update, world.note)
 
@@ -50,8 +50,8 @@ class RunWriter:
             return
         import matplotlib.style
 
+        from pgtorch.experiments.records.dashboard import png
         from pgtorch.figures.policy import pixels, plot_policy
-        from pgtorch.records.dashboard import png
 
         with matplotlib.style.context("default"):  # the panels are cut at fixed places, whatever a matplotlibrc says
             picture = pixels(plot_policy(self.world.mdp, pi, self.settings.gamma, time_limit=self.settings.time_limit))

@@ -16,15 +16,15 @@ from PIL import Image
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.checks import as_tensor, one_policy
 from pgtorch.envs.tabular import COLOURS, paint
 from pgtorch.errors import InputError, check_number, printable
 from pgtorch.figures.routes import draw_routes
 from pgtorch.figures.style import PALETTE, ShownFigure, shorten_ticks
-from pgtorch.mdp import Grid, TabularMDP
+from pgtorch.model.checks import as_tensor, one_policy
+from pgtorch.model.mdp import Grid, TabularMDP
 from pgtorch.objectives.finite_horizon import FiniteHorizon
-from pgtorch.solver.choice import is_long_run_cheap
-from pgtorch.values import state_values, stationary_distribution
+from pgtorch.objectives.values import state_values, stationary_distribution
+from pgtorch.solver.routes import is_long_run_cheap
 
 _WALLS_UP_TO, _ARROWS_UP_TO, _NUMBERS_UP_TO = 130, 41, 8  # cells along the longer side
 _STRIPES_UP_TO = 150  # states or actions of a chart, at two pixels each

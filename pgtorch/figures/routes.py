@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from pgtorch._runtime.compiled import Array
 from pgtorch.envs.grid import neighbours
 from pgtorch.figures.style import PALETTE
-from pgtorch.mdp import Grid
+from pgtorch.model.mdp import Grid
 
 _MOST_LINES = 25_000
 

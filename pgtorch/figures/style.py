@@ -10,7 +10,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from pgtorch.disk import replacing
+from pgtorch._runtime.disk import replacing
 from pgtorch.errors import InputError
 
 #: Okabe and Ito's colours, which readers with any common colour blindness can tell apart.

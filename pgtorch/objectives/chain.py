@@ -12,10 +12,10 @@ from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
-from pgtorch.entropy import entropy_bonus
-from pgtorch.mdp import TabularMDP
-from pgtorch.solver.choice import system_for
+from pgtorch.model.entropy import entropy_bonus
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.graph import graph_of
+from pgtorch.solver.routes import system_for
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.system import System
 

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, RunError
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.scale import unit_of
 from pgtorch.objectives.discounted import Discounted
 from pgtorch.objectives.protocol import Objective, advantages, occupancy, returns_of, unconstrained_optimum
-from pgtorch.objectives.simplex import Simplex
-from pgtorch.scale import unit_of
+from pgtorch.solver.simplex import Simplex
 
 _MAX_VERTICES = 2000
 # Shares of what a policy spends, counted without signs: the rounding in a total, and the excess that is let pass.

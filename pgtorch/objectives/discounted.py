@@ -16,17 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pgtorch.checks import checked, plain_policies, restore_batch
-from pgtorch.mdp import TabularMDP
-from pgtorch.objectives import textbook
+from pgtorch._fast import two_solves
+from pgtorch._fast.first_order import is_ordinary, shortcut
+from pgtorch._fast.quantities import VISITS, quantity
+from pgtorch._fast.theorem import fused, problem_of
+from pgtorch.model.checks import checked, plain_policies, restore_batch
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.weights import Weights, fixed_weights
 from pgtorch.objectives.chain import Chain
-from pgtorch.objectives.fused import fused, problem_of
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Returns
-from pgtorch.objectives.quantities import VISITS, quantity
-from pgtorch.objectives.shortcut import is_ordinary, shortcut
-from pgtorch.solver.choice import Method, method_for
-from pgtorch.weights import Weights, fixed_weights
+from pgtorch.solver.routes import Method, method_for
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Discounted:
             return by_definition(pi)
         if self._is_eliminated(mdp):
             return fused(mdp, pi, self.entropy, problem_of(mdp, self.gamma), weights, by_definition)
-        return shortcut(mdp, pi, self.entropy, partial(textbook.first_order, mdp, self.gamma, weights), by_definition)
+        return shortcut(mdp, pi, self.entropy, partial(two_solves.first_order, mdp, self.gamma, weights), by_definition)
 
     def _is_eliminated(self, mdp: TabularMDP) -> bool:
         return method_for(mdp, self.gamma) is Method.ELIMINATION
@@ -69,7 +69,7 @@ class Discounted:
         policies = plain_policies(mdp, pi)
         if self._is_eliminated(mdp):
             return restore_batch(pi, self.chain(mdp, policies).advantages())
-        found = textbook.advantages(mdp.snapshot(), self.gamma, self.entropy, policies.contiguous().numpy())
+        found = two_solves.advantages(mdp.snapshot(), self.gamma, self.entropy, policies.contiguous().numpy())
         return restore_batch(pi, torch.from_numpy(found))
 
     def returns(self) -> Returns:
@@ -77,6 +77,6 @@ class Discounted:
 
     def best_policy(self, mdp: TabularMDP) -> Tensor:
         if not self._is_eliminated(mdp):
-            return torch.from_numpy(textbook.best_policy(mdp, self.gamma, self.entropy))
+            return torch.from_numpy(two_solves.best_policy(mdp, self.gamma, self.entropy))
         policy = iterate(mdp, Discounted(self.gamma, self.weights), mdp.mask)
         return iterate_softly(mdp, self, mdp.mask, policy) if self.entropy else policy

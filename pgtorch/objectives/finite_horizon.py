@@ -17,22 +17,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from pgtorch._fast.first_order import FirstOrder, is_ordinary, shortcut
+from pgtorch._fast.passes import finish, go, passes_of, place
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.threads import spread
-from pgtorch.arrays import Numbers, plain_array, shaped
-from pgtorch.checks import as_policy, checked, in_form_of, plain_policies
-from pgtorch.entropy import entropy_bonus, entropy_weights
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.arrays import Numbers, plain_array, shaped
+from pgtorch.model.checks import as_policy, checked, in_form_of, plain_policies
+from pgtorch.model.entropy import entropy_bonus, entropy_weights
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.weights import Weights, check_weights, fixed_weights, is_stationary
 from pgtorch.objectives.chain import add_up, normalised
-from pgtorch.objectives.passes import finish, go, passes_of, place
 from pgtorch.objectives.protocol import Optimum, Returns
 from pgtorch.objectives.replayed import ADVANTAGES, GRADIENT, OCCUPANCY, replayed
-from pgtorch.objectives.shortcut import FirstOrder, is_ordinary, shortcut
-from pgtorch.weights import Weights, check_weights, fixed_weights, is_stationary
 
 MAX_TIME_LIMIT = 10_000_000
 

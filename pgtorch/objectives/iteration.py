@@ -8,13 +8,11 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.entropy import entropies
 from pgtorch.errors import RunError
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.entropy import entropies
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.chain import Chain, Comparison
-from pgtorch.objectives.improvement import improve, moves_of
-
-MAX_ITERATIONS = 10_000
+from pgtorch.solver.improvement import MAX_ITERATIONS, improve, moves_of
 
 
 class Criterion(Protocol):

@@ -19,17 +19,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pgtorch._fast.first_order import is_ordinary
+from pgtorch._fast.quantities import VISITS, quantity
+from pgtorch._fast.theorem import fused, problem_of
 from pgtorch._runtime.autograd import gathered, take
 from pgtorch._runtime.compiled import Array
-from pgtorch.checks import checked, plain_policies, restore_batch
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.checks import checked, plain_policies, restore_batch
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.chain import NOISE, Comparison
 from pgtorch.objectives.discounted import Discounted
-from pgtorch.objectives.fused import fused, problem_of
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Returns
-from pgtorch.objectives.quantities import VISITS, quantity
-from pgtorch.objectives.shortcut import is_ordinary
 from pgtorch.objectives.undiscounted import UndiscountedChain
 from pgtorch.solver.graph import reaches_several_classes
 from pgtorch.solver.scaled import Scaled

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import differentiated, first_order_only, underivable
 from pgtorch._runtime.dynamo import not_compiled
-from pgtorch.arrays import as_numbers, plain_array
-from pgtorch.checks import check_mdp
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.arrays import as_numbers, plain_array
+from pgtorch.model.checks import check_mdp
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.constrained import best_within
 from pgtorch.objectives.protocol import Objective, Optimum, knows, returns_of, unconstrained_optimum
 

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.autograd import differentiated, under_func
-from pgtorch.checks import as_policy, check_mdp
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
-from pgtorch.weights import Weights
+from pgtorch.model.checks import as_policy, check_mdp
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.weights import Weights
 
 Objective: TypeAlias = Callable[[Any, Tensor], Tensor]
 

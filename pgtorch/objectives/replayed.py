@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pgtorch._fast.passes import passes_in_replay, passes_of
+from pgtorch._fast.taped import taped_kernel
+from pgtorch._fast.theorem import new_space, problem_of, theorem_in_replay
 from pgtorch._runtime.autograd import transformed, with_gradient
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.recording import CannotReplay, Kernel, is_recording, primitive, refuse_replay
-from pgtorch.arrays import as_array
-from pgtorch.checks import as_policy, in_form_of
-from pgtorch.entropy import entropy_bonus, entropy_slope
-from pgtorch.mdp import TabularMDP
-from pgtorch.objectives.fused import new_space, problem_of, theorem_in_replay
-from pgtorch.objectives.passes import passes_in_replay, passes_of
+from pgtorch.model.arrays import as_array
+from pgtorch.model.checks import as_policy, in_form_of
+from pgtorch.model.entropy import entropy_bonus, entropy_slope
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.weights import fixed_weights
 from pgtorch.objectives.protocol import Returns
-from pgtorch.objectives.taped import taped_kernel
 from pgtorch.solver import WELL_CONDITIONED
-from pgtorch.solver.choice import Method, method_for
 from pgtorch.solver.graph import always_ends, reaches_several_classes
 from pgtorch.solver.ordering import analyse
+from pgtorch.solver.routes import Method, method_for
 from pgtorch.solver.tape import tape_of
-from pgtorch.weights import fixed_weights
 
 GRADIENT, ADVANTAGES, OCCUPANCY = range(3)
 Function = TypeVar("Function", bound=Callable[..., Tensor])

@@ -19,18 +19,18 @@ from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import gathered, on_host, take
 from pgtorch._runtime.compiled import Array
-from pgtorch.checks import checked, restore_batch
-from pgtorch.entropy import entropies
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.checks import checked, restore_batch
+from pgtorch.model.entropy import entropies
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.weights import fixed_weights
 from pgtorch.objectives.chain import NOISE, Comparison, add_up
 from pgtorch.objectives.discounted import Discounted
-from pgtorch.objectives.improvement import moves_of, prune
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.long_run import LongRun
 from pgtorch.objectives.undiscounted import UndiscountedChain, freeze_zeros
 from pgtorch.solver.graph import adjacency, reach, reached
-from pgtorch.weights import fixed_weights
+from pgtorch.solver.improvement import moves_of, prune
 
 
 class TotalChain(UndiscountedChain):

@@ -11,7 +11,7 @@ from pgtorch._runtime.intrinsics import at, wide_product
 from pgtorch._runtime.memory import memory_limit
 from pgtorch._runtime.recording import Kernel, as_array, by_kernel, refuse_replay
 from pgtorch.errors import InputError
-from pgtorch.mdp import Table, TabularMDP
+from pgtorch.model.mdp import Table, TabularMDP
 from pgtorch.sampling.tables import Tables, pick, tables_of
 from pgtorch.sampling.walks import draw_bits, first_bits
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array, lean_kernel, step_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
-from pgtorch.sampling.trajectories import STEP_WORK, episodes_at_once, lane_space
+from pgtorch.sampling.setup import STEP_WORK, episodes_at_once, lane_space
 from pgtorch.sampling.walks import Credit, TdCredit, Walk, Walker, tally_episodes, walk_of
 
 _MAX_CHUNKS = 16

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 
 _MAX_OUTCOMES = 50_000_000
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pgtorch._runtime.autograd import gathered
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.system import System
 

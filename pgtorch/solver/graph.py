@@ -7,7 +7,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.mdp import TabularMDP, of_links
+from pgtorch.model.mdp import TabularMDP, of_links
 
 
 class Graph(NamedTuple):

@@ -16,8 +16,8 @@ from pgtorch._runtime.autograd import batched, check_not_vmapped, one_by_one, ta
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.errors import InputError
-from pgtorch.mdp import TabularMDP
-from pgtorch.scale import unit_of
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.scale import unit_of
 from pgtorch.solver.krylov import Moves, bicgstab, subtract_product
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.system import System

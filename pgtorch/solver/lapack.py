@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.dense import check_size
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.system import System

@@ -18,7 +18,7 @@ from pgtorch._runtime.autograd import batched, check_not_vmapped, one_by_one
 from pgtorch._runtime.compiled import Array, lean_kernel, step_kernel
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.threads import spread
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.arithmetic import add, binary_exponent, pack, unpack
 from pgtorch.solver.elimination import absorb_flows, backward, differences, eliminate, forward, link_difference
 from pgtorch.solver.graph import graph_of

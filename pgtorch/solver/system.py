@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
-from pgtorch.mdp import TabularMDP
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.graph import graph_of
 from pgtorch.solver.scaled import Scaled
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pgtorch as pg
-from pgtorch.agents.stepped import choose
+from pgtorch.agents.estimators.env_reinforce import choose
 
 from support import close, gradient, random_logits, uniform
 

@@ -128,7 +128,12 @@ def test_any_parts_replay_as_they_run_eagerly_and_every_changes_no_bit(seed, pol
 
 
 @pytest.mark.parametrize(
-    "part", ["agents.sampled.running_means", "estimators.trace.entropy_bonus", "objectives.replayed.entropy_slope"]
+    "part",
+    [
+        "agents.estimators.reinforce.running_means",
+        "estimators.trace.entropy_bonus",
+        "objectives.replayed.entropy_slope",
+    ],
 )
 def test_that_check_fails_if_a_replay_leaves_a_term_out(part, monkeypatch):
     module, _, name = f"pgtorch.{part}".rpartition(".")

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import pgtorch as pg
-from pgtorch import cli, disk
+from pgtorch._runtime import disk
+from pgtorch.commands import cli
 from pgtorch.commands.plotting import curves_of, read_traces
-from pgtorch.records import folder
+from pgtorch.experiments.records import folder
 
 from support import close, run, uniform
 

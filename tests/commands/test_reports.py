@@ -15,7 +15,7 @@ from PIL import Image
 import pgtorch as pg
 from pgtorch.analysis.audit import examine, variants
 from pgtorch.commands.evaluation import _rules_out
-from pgtorch.records import checkpoint
+from pgtorch.experiments.records import checkpoint
 
 from support import close, run, uniform
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import pgtorch as pg
-from pgtorch.cli import quoted
+from pgtorch.commands.cli import quoted
 
 from support import ROOT, close, python, run
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.solver.choice import Method, method_for
+from pgtorch.solver.routes import Method, method_for
 
 from support import close, from_rows, gradient, random_logits, random_mdp, uniform
 

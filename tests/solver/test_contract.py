@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.solver.choice import Method, method_for, system_for
 from pgtorch.solver.iterative import solve_certified
 from pgtorch.solver.krylov import Moves
+from pgtorch.solver.routes import Method, method_for, system_for
 from pgtorch.solver.system import System
 
 import oracle

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pgtorch._fast.replay import kernels
 from pgtorch._runtime.recording import Kernel, primitive
-from pgtorch.softmax import ALL
+from pgtorch._runtime.softmax import ALL
 
 RULES: dict[str, Callable[..., Any]] = {}
 Axes = int | Sequence[int] | None

@@ -16,7 +16,7 @@ from pgtorch._runtime.calls import Call, bind
 from pgtorch._runtime.compiled import Array, lane_step
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.recording import as_array
-from pgtorch.softmax import expm1
+from pgtorch._runtime.softmax import expm1
 
 FORMULAS: dict[str, Any] = {}
 _OPERANDS = 4  # the most that a formula takes

@@ -5,7 +5,7 @@ Each returns whether it declined. One that is given an index out of range does, 
 
 from pgtorch._runtime.compiled import Array, inner_kernel
 from pgtorch._runtime.intrinsics import at, gemm
-from pgtorch.softmax import pull_back_rows, softmax_rows
+from pgtorch._runtime.softmax import pull_back_rows, softmax_rows
 from pgtorch.solver.arithmetic import dot, total
 
 _SHORT = 16  # a shorter sum is not worth vectorising

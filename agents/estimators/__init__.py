@@ -1,0 +1,1 @@
+"""Estimators that learn as they go: a baseline, or a critic."""

@@ -1,0 +1,266 @@
+"""Actor-critic with a critic that learns from the same steps. With TD errors δ and importance ratios ρ = π / μ,
+
+    δ_t = R_{t+1} − centre + γ V(S_{t+1}) − V(S_t)
+    Â_t = δ_t + γλ ρ_{t+1} Â_{t+1}
+    ĝ   = Σ_t γᵗ ρ_t Â_t ∇log π(A_t|S_t).
+
+That is generalised advantage estimation, GAE(λ). The centre estimates r̄ in the long run, and is otherwise 0.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.dynamo import not_compiled
+from pgtorch._runtime.guards import is_not_finite
+from pgtorch._runtime.recording import Kernel, guard, refuse_replay, unrecorded
+from pgtorch.agents.estimators.critics import LinearCritic, NetworkCritic, TableCritic, critic_error, sums_at
+from pgtorch.agents.estimators.env_reinforce import THROUGH_STEP, check_own_start
+from pgtorch.agents.estimators.env_streams import RealStreams
+from pgtorch.agents.estimators.reinforce import estimate_from
+from pgtorch.envs.features import state_features
+from pgtorch.envs.readers.toy_text import Env
+from pgtorch.errors import InputError, RunError, check_count, check_number
+from pgtorch.estimators.actor_critic import GAE_DECAY, behaviour_of, gae_trace
+from pgtorch.estimators.protocol import Estimate
+from pgtorch.estimators.trace import Trace, score_gradient
+from pgtorch.model.checks import as_tensor, plain_policies
+from pgtorch.objectives.protocol import Objective
+from pgtorch.sampling.setup import Generators, draw_seeds
+from pgtorch.sampling.streams import Steps, check_room, new_streams, play_streams, rules_of, trace_back
+from pgtorch.sampling.sums import Tally
+
+#: Each kind of critic, with its learning rate for whole episodes and for a rollout.
+_RATES = {"table": (0.5, 0.1), "linear": (0.5, 0.1), "mlp": (0.03, 0.003), "action": (0.5, 0.1)}
+
+
+@dataclass(frozen=True)
+class Samples:
+    """An entry for each step. The gradient is Σ weights · advantages · ∇log π(actions | states)."""
+
+    states: Tensor  # rows of `pi` once its batch and steps are flattened
+    actions: Tensor
+    advantages: Tensor
+    weights: Tensor
+
+
+@dataclass
+class Member:
+    """What one policy's agent has learned, and where its streams are."""
+
+    critic: TableCritic
+    streams: Tensor
+    center: Tensor
+    real: RealStreams | None
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"critic": self.critic.state_dict(), "streams": self.streams.clone(), "center": self.center.item()}
+        return own | ({"episodes": self.real.episodes} if self.real else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.critic.load_state_dict(state["critic"])
+        self.streams = torch.as_tensor(state["streams"])
+        self.center.fill_(state["center"])
+        if self.real:
+            self.real.replay(state["episodes"], self.streams.numpy())
+
+
+class ActorCritic:
+    """An estimator for `ascend` that gives GAE(λ), and then moves its critic towards the λ-returns of the same steps.
+
+    `critic` is "table", "linear", "mlp", or "action" for a table of action values. Each update plays `episodes` whole
+    episodes or, with `rollout=n`, n more steps of that many streams. So `episodes=1, rollout=1` is the textbook's
+    one-step actor-critic. `behavior` is μ [S, A], or "uniform". With `make_env` it acts through `env.step`.
+    """
+
+    def __init__(
+        self,
+        episodes: int = 16,
+        horizon: int | None = None,
+        trace_decay: float = GAE_DECAY,
+        rollout: int | None = None,
+        critic: str = "table",
+        critic_lr: float | None = None,
+        behavior: Any = None,
+        discount_steps: bool = True,
+        *,
+        make_env: Callable[[], Env] | None = None,
+    ) -> None:
+        if not isinstance(critic, str) or critic not in _RATES:
+            raise InputError(f"critic must be {', '.join(_RATES)}, not {critic!r}.")
+        if not isinstance(discount_steps, bool):
+            raise InputError("discount_steps must be True or False.")
+        self.episodes, self.horizon = check_count("episodes", episodes), horizon
+        self.trace_decay = check_number("trace_decay", trace_decay, 0, 1)
+        self.rollout = None if rollout is None else check_count("rollout", rollout)
+        check_room(self.episodes * (self.rollout or 1))
+        self.critic_lr = _RATES[critic][bool(rollout)] if critic_lr is None else check_number("critic_lr", critic_lr, 0)
+        self.critic, self.behavior, self.discount_steps, self.make_env = critic, behavior, discount_steps, make_env
+        self.members: list[Member] = []
+        self._loaded: list[dict[str, Any]] = []
+
+    @property
+    def center_lr(self) -> float:
+        """The rate at which the estimate of r̄ learns from the TD errors."""
+        return (0.01 if self.rollout else 0.5) * (self.critic_lr > 0)
+
+    def trace(self, metric: Objective) -> Trace:
+        return gae_trace(metric, self.horizon, self.trace_decay, self.discount_steps)
+
+    @not_compiled
+    def __call__(self, mdp: Any, pi: Tensor, metric: Objective, *, generator: Generators = None) -> Tensor:
+        pi, trace = as_tensor(pi), self.trace(metric)
+        if self.make_env:
+            refuse_replay(THROUGH_STEP)
+        with unrecorded():
+            members = self.members_for(mdp, pi.shape, trace, generator)
+        sizes: Any = members[0].real or mdp
+        policies = trace.rows(plain_policies(sizes, pi)) if self.make_env else trace.policies(mdp, pi)
+        allowed = np.ones(pi.shape[-2:]) if mdp is None else mdp.mask
+        acting, ratios = policies, torch.ones_like(policies)
+        if self.behavior is not None:
+            acting, ratios = behaviour_of(sizes, pi, behaviour_named(self.behavior, allowed), trace)
+        is_judged = mdp is not None and len(members) == 1
+        self._error = critic_error(mdp, pi, metric, self._values(members[0], policies[0])) if is_judged else None
+        if not self.rollout:  # whole episodes owe nothing to earlier calls
+            for member, seed in zip(members, draw_seeds(generator, len(members)).split(1), strict=True):
+                member.streams = new_streams(seed, self.episodes)
+        tallies, samples = [], []
+        for index, (member, bonus) in enumerate(zip(members, trace.bonuses(mdp, policies), strict=True)):
+            steps, start = self._play(mdp, member, acting[index], trace, index, trace.returns.batch(pi))
+            if trace.returns.entropy:
+                steps = steps._replace(reward=steps.reward + bonus[steps.state])
+            tally, own = self._learn(member, steps, start, policies[index], ratios[index], trace)
+            tallies.append([part[None] for part in tally])
+            samples.append([own.states + index * len(bonus), own.actions, own.advantages, own.weights])
+        self._samples, tally = Samples(*_joined(samples)), Tally(*_joined(tallies))
+        by_pi = score_gradient(policies, tally.returns)
+        self._latest = tally, pi.detach(), by_pi
+        return trace.surrogate(mdp, pi, policies, tally, by_pi)
+
+    def as_estimate(self, objective: Tensor) -> Estimate:
+        found = estimate_from(*self._latest, objective)
+        logged = {"critic_error": self._error} if self._error else {}
+        return replace(found, samples=self._samples, logged=found.logged | logged)
+
+    def _play(
+        self, mdp: Any, member: Member, acting: Tensor, trace: Trace, index: int, batch: tuple[int, ...]
+    ) -> tuple[Steps, Tensor]:
+        """The steps, and the distribution of the states that their episodes start in."""
+        if member.real:
+            check_own_start(trace)
+            steps = member.real.play(acting.numpy(), member.streams.numpy(), self.rollout, trace)
+            return steps, torch.from_numpy(np.bincount(member.real.first_states, minlength=len(acting)) / self.episodes)
+        task, starts = trace.task(mdp, batch)
+        start = starts[index % len(starts)]
+        return play_streams(rules_of(task, start, trace.horizon), acting, member.streams, self.rollout), torch.tensor(
+            start
+        )
+
+    def _values(self, member: Member, pi: Tensor) -> Tensor:
+        """The critic's V for each row of `pi`."""
+        values = member.critic.values
+        return (pi * values.view_as(pi)).sum(-1) if self.critic == "action" else values
+
+    def _learn(
+        self, member: Member, steps: Steps, start: Tensor, pi: Tensor, ratios: Tensor, trace: Trace
+    ) -> tuple[Tally, Samples]:
+        """The steps' advantages, from which the critic then learns."""
+        returns, values = trace.returns, self._values(member, pi)
+        pairs, at_the_end = steps.action.add(steps.state, alpha=pi.shape[1]), steps.time == trace.horizon - 1
+        ratio = torch.ones_like(steps.reward) if self.behavior is None else ratios.take(pairs)
+        rewards, later = steps.reward, pad(values, (0, 1)).take(steps.following)  # −1, for termination, gives 0
+        if trace.horizon == returns.time_limit:
+            final = torch.from_numpy(np.resize(trace.final_values(len(pi) // trace.tables), len(pi)))
+            rewards = rewards + returns.gamma * pad(final, (0, 1)).take(steps.following) * at_the_end
+            later = later * ~at_the_end
+        if returns.long_run:
+            rewards = rewards - member.center
+        before = values.take(steps.state)
+        errors = rewards + returns.gamma * later - before
+        advantages = errors if self.rollout == 1 else trace_back(errors, trace.decay * ratio, steps.last)
+        guard(_check_critic, lambda: Kernel(is_not_finite), advantages)
+
+        if returns.long_run:
+            value = returns.scale * (member.center + (ratio * errors).mean())
+            member.center += self.center_lr * (ratio * errors).mean()
+        elif self.rollout:  # no episode need have ended, so the critic must say
+            value = start @ values
+        else:  # each episode's return, with every reward weighted by the ratios up to it
+            value = (
+                ratio * trace_back(rewards, returns.gamma * ratio, steps.last) * (steps.time == 0)
+            ).sum() / self.episodes
+        if self.critic == "action":
+            guessed = member.critic.values.take(pairs) - before
+            member.critic.learn(pairs, advantages - guessed, self.critic_lr)
+            advantages = guessed
+        else:
+            member.critic.learn(steps.state, ratio * advantages, self.critic_lr)
+
+        share = (returns.scale / (self.rollout or trace.horizon) if returns.long_run else 1.0) / self.episodes
+        fades = (share * torch.from_numpy(trace.fades())).take(steps.time)
+        weights = fades * ratio
+        credit, visits = (sums_at(pairs, terms, pi.numel()).view_as(pi) for terms in (weights * advantages, fades))
+        cut = (at_the_end & (steps.following >= 0)).sum(dtype=torch.float64) / self.episodes
+        return Tally(credit, visits, value, torch.tensor(len(pairs)), cut), Samples(
+            steps.state, steps.action, advantages, weights
+        )
+
+    def members_for(self, mdp: Any, shape: torch.Size, trace: Trace, generator: Generators) -> list[Member]:
+        """An agent for each policy of that shape."""
+        count = shape[:-2].numel() // trace.tables
+        if not self.members:
+            if mdp is None and self.make_env is None:
+                raise InputError("with no model, ActorCritic needs make_env.")
+            seeds = [0] * count if self._loaded else draw_seeds(generator, count).tolist()
+            self.members = [self._new_member(mdp, shape, trace, seed) for seed in seeds]
+            for member, state in zip(self.members, self._loaded, strict=False):
+                member.load_state_dict(state)
+            self._loaded = []
+        if len(self.members) != count or len(self.members[0].critic.values) != self._critic_size(shape, trace):
+            raise InputError("this estimator has learned a critic for a policy of another shape. Make a new one.")
+        if self.rollout and (len(self.members[0].streams) != self.episodes or self._rows != trace.tables * shape[-2]):
+            raise InputError("this estimator's streams belong to another number of episodes or states. Make a new one.")
+        return self.members
+
+    def _critic_size(self, shape: tuple[int, ...], trace: Trace) -> int:
+        return trace.tables * shape[-2] * (shape[-1] if self.critic == "action" else 1)
+
+    def _new_member(self, mdp: Any, shape: tuple[int, ...], trace: Trace, seed: int) -> Member:
+        self._rows, critic = trace.tables * shape[-2], TableCritic(self._critic_size(shape, trace))
+        if self.critic in ("linear", "mlp"):
+            features = torch.from_numpy(np.tile(state_features(mdp, shape[-2]), (trace.tables, 1)))
+            critic = LinearCritic(features) if self.critic == "linear" else NetworkCritic(features, seed)
+        real = None if self.make_env is None else RealStreams(self.make_env, self.episodes)
+        return Member(critic, new_streams(torch.tensor([seed]), self.episodes), critic.values.new_zeros(()), real)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [member.state_dict() for member in self.members]
+        return {"members": states or self._loaded}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.members, self._loaded = [], copy.deepcopy(state["members"])
+
+
+def _joined(by_member: list[list[Tensor]]) -> list[Tensor]:
+    return by_member[0] if len(by_member) == 1 else [torch.cat(parts) for parts in zip(*by_member, strict=True)]
+
+
+def _check_critic(advantages: Tensor) -> None:
+    if not advantages.sum().isfinite():
+        raise RunError("training diverged: the critic is not finite. Lower critic_lr.")
+
+
+def behaviour_named(behavior: Any, allowed: Array) -> Any:
+    if not isinstance(behavior, str):
+        return behavior
+    if behavior != "uniform":
+        raise InputError(f"behavior must be probabilities [S, A] or uniform, not {behavior!r}.")
+    return allowed / allowed.sum(-1, keepdims=True)

@@ -1,0 +1,103 @@
+"""REINFORCE with a state baseline that it learns as it goes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pgtorch._runtime.dynamo import not_compiled
+from pgtorch._runtime.recording import number_of
+from pgtorch.errors import InputError, check_count
+from pgtorch.estimators.protocol import Estimate
+from pgtorch.estimators.reinforce import TRACE_DECAY, reinforce_gradient
+from pgtorch.estimators.trace import Trace
+from pgtorch.model.checks import as_tensor, in_form_of
+from pgtorch.objectives.protocol import Objective
+from pgtorch.sampling.setup import Generators
+from pgtorch.sampling.sums import Tally
+
+MEMORY = 0.9  # the share of the running sums that survives an update
+
+
+def estimate_from(tally: Tally, pi: Tensor, by_pi: Tensor, objective: Tensor) -> Estimate:
+    """The steps, advantages and occupancy of a tally whose gradient by π is `by_pi`.
+
+    That gradient is the occupancy times the advantages, which so are weighted by how rarely each action is tried.
+    """
+    occupancy = tally.visits.sum(-1, True)
+    advantages = (by_pi / occupancy.clamp(min=1e-300)).reshape(pi.shape) * (pi > 0).cpu()
+    terms = in_form_of(pi, advantages), in_form_of(pi, occupancy.reshape(pi.shape[:-1]))
+    return Estimate(objective, number_of(tally.steps.sum()), *terms, logged={"cut_share": number_of(tally.cut.mean())})
+
+
+def running_means(running: Tensor) -> Tensor:
+    return running[..., 0] / running[..., 1].clamp(min=1e-200)
+
+
+class Reinforce:
+    """An estimator for `ascend`: `reinforce`, with its baseline and centre taken from earlier calls only.
+
+    The baseline of a state is the running mean of the returns that followed it, and the centre is the running
+    mean of the estimates of r̄. `tally` holds the sums of the latest call.
+    """
+
+    def __init__(
+        self,
+        episodes: int = 64,
+        horizon: int | None = None,
+        trace_decay: float = TRACE_DECAY,
+        baseline: bool = True,
+        discount_steps: bool = True,
+    ) -> None:
+        if not isinstance(baseline, bool) or not isinstance(discount_steps, bool):
+            raise InputError("baseline and discount_steps must be True or False.")
+        self.episodes, self.horizon, self.trace_decay = (check_count("episodes", episodes), horizon, trace_decay)
+        self.baseline, self.discount_steps = baseline, discount_steps
+        self.tally: Tally | None = None
+        # [..., S + 1, 2]: a running sum and its weight, for each state's returns and last for r̄.
+        self.running: Tensor | None = None
+
+    @not_compiled
+    def __call__(self, mdp: Any, pi: Tensor, metric: Objective, *, generator: Generators = None) -> Tensor:
+        pi, trace = as_tensor(pi), Trace.of(metric, self.horizon, self.trace_decay, self.discount_steps)
+        policies, batch = self._policies(mdp, pi, trace), trace.returns.batch(pi)
+        running = self._running_for((*batch, policies.shape[1] + 1, 2)).view(-1, policies.shape[1] + 1, 2)
+        by_state, of_rate = running[:, :-1], running[:, -1]
+        centers = running_means(of_rate) if trace.returns.long_run else policies.new_zeros(len(policies))
+        self.tally = tally = self._sample(mdp, policies, batch, trace, centers, generator)
+        if self.horizon is None:
+            trace.check_cuts(tally.cut)
+        by_pi = reinforce_gradient(policies, tally, running_means(by_state) if self.baseline else None)
+        if self.baseline:
+            by_state.mul_(MEMORY)
+            by_state[..., 0].add_(tally.returns.sum(-1))
+            by_state[..., 1].add_(tally.visits.sum(-1))
+        if trace.returns.long_run:
+            of_rate.mul_(MEMORY)
+            of_rate[:, 0].add_(tally.value / trace.returns.scale)
+            of_rate[:, 1].add_(1)
+        self._latest = pi.detach(), by_pi
+        return trace.surrogate(mdp, pi, policies, tally, by_pi)
+
+    def _running_for(self, shape: tuple[int, ...]) -> Tensor:
+        self.running = torch.zeros(shape, dtype=torch.float64) if self.running is None else self.running
+        if self.running.shape != shape:
+            raise InputError("this estimator has learned a baseline for a policy of another shape. Make a new one.")
+        return self.running
+
+    def as_estimate(self, objective: Tensor) -> Estimate:
+        return Estimate(objective) if self.tally is None else estimate_from(self.tally, *self._latest, objective)
+
+    def _policies(self, mdp: Any, pi: Tensor, trace: Trace) -> Tensor:
+        return trace.policies(mdp, pi)
+
+    def _sample(
+        self, mdp: Any, policies: Tensor, batch: tuple[int, ...], trace: Trace, centers: Tensor, generator: Generators
+    ) -> Tally:
+        return trace.sample(mdp, policies, batch, self.episodes, centers, generator)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {} if self.running is None else {"running": self.running.clone()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.running = state["running"].clone() if state else None

@@ -1,0 +1,146 @@
+"""The natural policy gradient: steepest ascent when distance is the KL divergence between policies."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pgtorch._runtime.recording import is_recording
+from pgtorch.agents.record import Record
+from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.model.policies import SoftmaxPolicy, is_table, joined, trainable
+from pgtorch.objectives.protocol import Returns, is_timed, returns_or_plain
+
+LARGEST_GROWTH = 1e15
+
+
+class Limits(NamedTuple):
+    lr: float
+    max_change: float
+    max_range: float
+    damping: float
+
+
+def sampled_defaults(policy: nn.Module, returns: Returns) -> Limits:
+    """The step is η A / (1 − γ), so this η moves a logit by a fixed multiple of its advantage whatever γ is."""
+    rate = 0.5 / max(returns.entropy, 1) / returns.effective_horizon
+    return Limits(float(f"{rate:.3g}"), 0.1 if is_table(policy) else 0.5, math.inf, 1e-3)
+
+
+class NaturalGradient:
+    """An update for `ascend`. For a table it is the mirror-descent step
+
+        θ ← θ + η (A_π − τ (log π + H)) / (1 − γ),
+
+    with no divisor for r̄ or γ = 1. For other policies it solves (F + damping) x = ∇J by conjugate gradients,
+    with the Fisher matrix F under the normalised occupancy, and steps by η x.
+
+    With exact advantages and `growth` = 1, η = `lr` throughout, exactly as in the theory, and by default 0.1. With
+    more growth, η is multiplied by that at each update, up to (1 − γ) / τ. That would overshoot, so then by default no
+    logit moves by more than `max_change` = 2, or falls more than `max_range` = 60 below its state's best.
+
+    Sampling noise would throw the theory's step far off. So with sampled advantages the defaults are η = (1 − γ) / 2,
+    `damping` = 1e-3, and `max_change` = 0.1 for a table and 0.5 for other policies.
+    """
+
+    def __init__(
+        self,
+        lr: float | None = None,
+        growth: float = 1.0,
+        max_change: float | None = None,
+        max_range: float | None = None,
+        damping: float | None = None,
+        iterations: int = 30,
+    ) -> None:
+        given = {"lr": lr, "max_change": max_change, "max_range": max_range, "damping": damping}
+        self.lr, self.max_change, self.max_range, self.damping = (
+            None if value is None else check_number(name, value, 0) for name, value in given.items()
+        )
+        self.growth, self.iterations = check_number("growth", growth, 1), check_count("iterations", iterations)
+        self.grown = torch.ones((), dtype=torch.float64)
+
+    def __call__(self, policy: nn.Module, record: Record) -> None:
+        returns = returns_or_plain(record.metric)
+        took_steps = isinstance(record.env_steps, Tensor) or record.env_steps > 0
+        is_sampled = not record.is_exact and (took_steps or self.lr is None)
+        defaults = sampled_defaults(policy, returns) if is_sampled else Limits(0.1, math.inf, math.inf, 1e-6)
+        if self.growth > 1:
+            defaults = defaults._replace(max_change=min(defaults.max_change, 2.0), max_range=60.0)
+        limits = defaults._replace(**{name: own for name in Limits._fields if (own := getattr(self, name)) is not None})
+        rate = limits.lr * self.grown
+        if self.growth > 1:
+            rate = rate.clamp(max=1 / (returns.effective_horizon * returns.entropy)) if returns.entropy else rate
+            self.grown.mul_(self.growth).clamp_(max=LARGEST_GROWTH)
+        if is_table(policy):
+            self._step_table(policy, record, rate * returns.effective_horizon, returns.entropy, limits)
+        else:
+            self._step_module(policy, record, rate, record.occupancy / returns.effective_horizon, limits)
+
+    def _step_table(self, policy: SoftmaxPolicy, record: Record, rate: Tensor, entropy: float, limits: Limits) -> None:
+        logits: Tensor = policy.logits
+        direction = record.advantages
+        record.check_advantages("the natural gradient of a table")
+        if entropy:  # log π + H is the logits less their mean under π
+            finite = logits.nan_to_num(neginf=0.0)
+            direction = direction - entropy * (finite - (record.pi * finite).sum(-1, True))
+        step = rate * direction
+        logits += step.clamp(-limits.max_change, limits.max_change) if limits.max_change < math.inf else step
+        if limits.max_range < math.inf:
+            usable = logits if policy.allowed is None else logits.masked_fill(~policy.allowed, -math.inf)
+            logits -= usable.amax(-1, True)
+            logits.copy_(torch.where(logits.isneginf(), logits, logits.clamp(min=-limits.max_range)))
+
+    def _step_module(self, policy: nn.Module, record: Record, rate: Tensor, shares: Tensor, limits: Limits) -> None:
+        if record.pi.ndim > 2 + is_timed(record.metric):
+            raise InputError("the natural gradient takes a batch of tables, but only one policy of another kind.")
+        parameters, weights = trainable(policy), shares[..., None] * record.pi
+        with torch.enable_grad():
+            pi = policy()
+            logs = torch.where(pi > torch.finfo(pi.dtype).tiny ** 0.5, pi, 1).log()
+            probe = torch.zeros_like(logs, requires_grad=True)
+            pulled = _flat(torch.autograd.grad(logs, parameters, probe, create_graph=True, materialize_grads=True))
+
+        def change(direction: Tensor) -> Tensor:
+            """J · direction, where J is the Jacobian of log π: the derivative of Jᵀ · probe by the probe."""
+            return torch.autograd.grad(pulled, probe, direction, retain_graph=True)[0]
+
+        def fisher(direction: Tensor) -> Tensor:
+            parts = torch.autograd.grad(logs, parameters, weights * change(direction), True, materialize_grads=True)
+            return _flat(parts) + limits.damping * direction
+
+        step = rate * _conjugate_gradients(fisher, record.gradient.reshape(-1), self.iterations)
+        if limits.max_change < math.inf:
+            largest = change(step).abs().max()
+            step = torch.where(largest > limits.max_change, step * (limits.max_change / largest), step)
+        for parameter, part in zip(parameters, step.split([p.numel() for p in parameters]), strict=True):
+            parameter.add_(part.view_as(parameter))
+
+    def state_dict(self) -> dict[str, float]:
+        return {"grown": self.grown.item()}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.grown.fill_(state["grown"])
+
+
+def _flat(parts: tuple[Tensor, ...]) -> Tensor:
+    return joined(list(parts)).reshape(-1)
+
+
+def _conjugate_gradients(times: Any, target: Tensor, iterations: int) -> Tensor:
+    unit = target.abs().max().clamp(min=torch.finfo(target.dtype).tiny)  # squares must stay in range
+    solution = torch.zeros_like(target)
+    residual = direction = target / unit
+    size = first = residual @ residual
+    is_going = first > 0
+    for _ in range(iterations):
+        image = times(direction)
+        curvature = direction @ image
+        is_going = is_going & (size > 1e-20 * first) & (curvature > 0)
+        if not is_recording() and not is_going:  # a replay takes the other steps too, with a length of 0
+            break
+        length = torch.where(is_going, size / curvature, 0)
+        solution, residual = solution + length * direction, residual - length * image
+        size, previous = residual @ residual, size
+        direction = residual + torch.where(is_going, size / previous, 0) * direction
+    return unit * solution

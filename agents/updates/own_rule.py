@@ -1,0 +1,175 @@
+"""A user's rule for a table, written on arrays and compiled by Numba."""
+
+import copy
+import dis
+import functools
+import itertools
+import os
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple, Self
+
+import numba
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor, nn
+
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.recording import Kernel, primitive, unrecorded
+from pgtorch.agents.record import Record
+from pgtorch.errors import InputError, check_count
+from pgtorch.model.policies import is_table
+
+
+class Step(NamedTuple):
+    """What a rule sees of an update. Arrays are float64."""
+
+    update: int  # from 0
+    pi: Array  # [S, A]
+    gradient: Array  # [S, A], uphill, by the logits
+    advantages: Array  # [S, A]
+    occupancy: Array  # [S]
+    memory: Array  # [memory, S, A]: the rule's own, 0 at first
+
+
+_TABLE = types.float64[:, ::1]
+_STEP = types.NamedTuple([types.int64, _TABLE, _TABLE, _TABLE, types.float64[::1], types.float64[:, :, ::1]], Step)
+
+
+class CompiledUpdate:
+    """An update for a table from `rule(logits, step)`, a plain function that Numba can compile.
+
+    It changes the array `logits` [S, A] in place. `step` has `.update`, `.pi`, `.gradient`, `.advantages`, `.occupancy`
+    and `.memory` [memory, S, A], which starts at 0 and is checkpointed. Globals keep the values that they have now.
+    """
+
+    def __init__(self, rule: Callable[[Array, Step], object], memory: int = 0) -> None:
+        self.size = check_count("memory", memory, 0)
+        self.memory: Tensor | None = None  # [members, memory, S, A]
+        self._rule = _compile(getattr(rule, "py_func", rule))
+        self._reads, self._tried_on = _fields_read(self._rule.py_func), torch.Size()
+
+    def __deepcopy__(self, _: Any) -> Self:
+        twin = copy.copy(self)
+        twin.memory = copy.deepcopy(self.memory)
+        return twin
+
+    def __call__(self, policy: nn.Module, record: Record) -> None:
+        if not is_table(policy):
+            raise InputError("a CompiledUpdate steps the logits of a table, such as SoftmaxPolicy.")
+        if self._reads and "advantages" in self._reads:
+            record.check_advantages("this rule")
+        table = policy.logits.shape[-2:]
+        logits = policy.logits.detach().cpu().double().reshape(-1, *table)
+        shape = len(logits), self.size, *table
+        self.memory = torch.zeros(shape, dtype=torch.float64) if self.memory is None else self.memory
+        if self.memory.shape != shape:
+            raise InputError("this update has a memory for a policy of another shape. Make a new one.")
+        parts = [self._part(record, name, logits.shape) for name in ("pi", "gradient", "advantages")]
+        parts += [self._part(record, "occupancy", logits.shape[:2]), self.memory]
+        inputs = torch.as_tensor(record.update, dtype=torch.float64)[None], logits, *parts
+        if self._tried_on != table:
+            with unrecorded():
+                _try_in_python(self._rule.py_func, *(tensor[0].numpy().copy() for tensor in inputs))
+            self._tried_on = table
+        logits, memory = primitive(
+            functools.partial(_apply, self._rule), lambda: Kernel(_kernel_of(self._rule)), *inputs
+        )
+        policy.logits.copy_(logits.view_as(policy.logits))
+        self.memory.copy_(memory)
+
+    def _part(self, record: Record, name: str, shape: torch.Size) -> Tensor:
+        """Some cost a solve, and a user's objective may not have them. So what the rule does not read is NaN."""
+        try:
+            if self._reads is None or name in self._reads:
+                part: Tensor = getattr(record, name)
+                return part.cpu().double().reshape(shape)
+        except InputError:
+            if self._reads:
+                raise
+        return torch.full(shape, torch.nan, dtype=torch.float64)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"memory": copy.deepcopy(self.memory)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.memory = None if state["memory"] is None else torch.as_tensor(state["memory"]).clone()
+
+
+def _apply(rule: Any, update: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    """The new logits and memory."""
+    copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    for logits, *rest in zip(*(tensor.numpy() for tensor in copies), strict=True):
+        rule(logits, Step(int(update), *rest))
+    return copies[0], copies[-1]
+
+
+@functools.lru_cache(maxsize=64)
+def _kernel_of(rule: Any) -> Any:
+    """`_apply` for a replay. If the rule raises, it declines, and `_apply` then raises the same."""
+
+    def kernel(update, old, pi, gradient, advantages, occupancy, old_memory, logits, memory):  # type: ignore[no-untyped-def]
+        for entry in range(old.size):
+            logits.flat[entry] = old.flat[entry]
+        for entry in range(memory.size):
+            memory.flat[entry] = old_memory.flat[entry]
+        for k in range(len(logits)):
+            try:
+                rule(logits[k], Step(int(update[0]), pi[k], gradient[k], advantages[k], occupancy[k], memory[k]))
+            except Exception:
+                return True
+        return False
+
+    return numba.njit(nogil=True)(kernel)
+
+
+def _fields_read(rule: Any) -> tuple[str, ...] | None:
+    """The fields of `step` that a rule names, or None if it hands `step` on whole."""
+    name, fields = rule.__code__.co_varnames[1], []
+    for loading, following in itertools.pairwise(dis.get_instructions(rule)):
+        if name in (loading.argval if isinstance(loading.argval, tuple) else [loading.argval]):
+            if following.opname != "LOAD_ATTR":
+                return None
+            fields.append(following.argval)
+    return tuple(fields)
+
+
+def _try_in_python(rule: Any, update: Array, logits: Array, *parts: Array) -> None:
+    """One call on copies, where NumPy checks the shapes that Numba does not."""
+    name, before, last = rule.__code__.co_varnames[0], logits.copy(), []
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        if event == "return" and frame.f_code is rule.__code__:
+            last.append(frame.f_locals.get(name))
+
+    profiler = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        with np.errstate(all="ignore"):
+            rule(logits, Step(int(update), *parts))
+    except ZeroDivisionError:  # compiled, it divides as NumPy does
+        return
+    finally:
+        sys.setprofile(profiler)
+    if last[-1] is not logits and np.array_equal(before, logits):
+        raise InputError(f"the rule {rule.__name__} changed nothing. Write `{name} += ...` or `{name}[:] = ...`.")
+
+
+def _compile(rule: Any) -> Any:
+    if not hasattr(rule, "__code__") or rule.__code__.co_argcount != 2:
+        raise InputError("a rule must be a plain function rule(logits, step).")
+    try:
+        compiled = numba.njit((_TABLE, _STEP), nogil=True, boundscheck=True, error_model="numpy")(rule)
+    except Exception as error:  # Numba has several families of errors
+        lines = [line for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines() if line.strip(" \t")]
+        causes = (line.strip().rstrip(":.") for line in lines if not line.startswith("Failed in"))
+        cause = next(causes, type(error).__name__)
+        place = re.findall(rf'{re.escape(os.path.basename(rule.__code__.co_filename))}", line (\d+)', "\n".join(lines))
+        where = f"{rule.__code__.co_filename}, line {place[0] if place else rule.__code__.co_firstlineno}"
+        raise InputError(f"Numba cannot compile the rule {rule.__name__} ({where}): {cause[:200]}.") from None
+    if compiled.nopython_signatures[0].return_type != types.none:
+        raise InputError(f"the rule {rule.__name__} must change logits in place, and return nothing.")
+    return compiled

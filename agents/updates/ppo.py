@@ -1,0 +1,128 @@
+"""Proximal policy optimisation. With r = π(a|s) / π_old(a|s), it takes several steps of Adam uphill on
+
+L = Σ weights · min(r A, clip(r, 1 − ε, 1 + ε) A).
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pgtorch._runtime.autograd import float64
+from pgtorch._runtime.recording import number_of, unrecorded
+from pgtorch.agents.estimators.critics import sums_at
+from pgtorch.agents.record import Record
+from pgtorch.agents.updates.adam import Adam
+from pgtorch.errors import InputError, check_count, check_number
+from pgtorch.model.entropy import NEGLIGIBLE, entropy_bonus
+from pgtorch.model.policies import trainable
+from pgtorch.objectives.protocol import returns_or_plain
+from pgtorch.sampling.streams import shuffles
+
+
+class Terms(NamedTuple):
+    """The terms of L."""
+
+    pairs: Tensor  # places in the flattened π
+    old: Tensor  # π_old there
+    advantages: Tensor
+    weights: Tensor
+
+
+def clipped_objective(pi: Tensor, terms: Terms, clip: float) -> Tensor:
+    ratio = pi.flatten().gather(0, terms.pairs) / terms.old
+    clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # inside the range the two are equal, and outside it is flat
+    smaller = torch.where(ratio * terms.advantages <= clipped * terms.advantages, ratio, clipped)
+    return (terms.weights * terms.advantages * smaller).sum()
+
+
+class PPO:
+    """An update for `ascend`: on the record's samples, or on exact expectations when it has none.
+
+    Samples need `states`, `actions` and `advantages`, and may have `weights` and a `mask`. Each of `epochs` passes
+    takes a step for each of `minibatches`. `normalize` standardises the advantages first, as is often done.
+    """
+
+    def __init__(
+        self, lr: float = 0.02, clip: float = 0.2, epochs: int = 4, minibatches: int = 2, normalize: bool = False
+    ) -> None:
+        self.lr, self.clip, self.normalize = check_number("lr", lr, 0), check_number("clip", clip, 0), normalize
+        self.epochs, self.minibatches = check_count("epochs", epochs), check_count("minibatches", minibatches)
+        self._adam: Adam | None = None
+        self._loaded: dict[str, Any] = {"state": {}}
+
+    def __call__(self, policy: nn.Module, record: Record) -> None:
+        with unrecorded():
+            adam = self._adam_for(trainable(policy))
+        old = _rows(record.pi)
+        terms, entropy = self._terms(record, old), returns_or_plain(record.metric).entropy
+        visits = sums_at(terms.pairs, terms.weights, old.numel()).view_as(old).sum(-1)
+        for minibatch in self._minibatches(record, terms):
+            with torch.enable_grad():
+                pi = _rows(policy())
+                objective = clipped_objective(pi, minibatch, self.clip)
+                if entropy:
+                    objective = objective + visits @ entropy_bonus(record.mdp, entropy, pi)
+                gradients = torch.autograd.grad(objective, adam.parameters, allow_unused=True)
+            adam.step(gradients, self.lr)
+        self._log(record, _rows(policy()), old, terms, visits)
+
+    def _adam_for(self, parameters: list[nn.Parameter]) -> Adam:
+        """Another policy starts Adam afresh."""
+        if self._adam is None or list(map(id, self._adam.parameters)) != list(map(id, parameters)):
+            self._adam = Adam(parameters, self.lr)
+            self._adam.load_state_dict(self._loaded)
+            self._loaded = {"state": {}}
+        return self._adam
+
+    def _terms(self, record: Record, old: Tensor) -> Terms:
+        if (samples := record.samples) is None:
+            record.check_advantages("PPO")
+            pairs, advantages = torch.arange(old.numel()), _rows(record.advantages).flatten()
+            weights = (_rows(record.occupancy[..., None]) * old).flatten()
+        elif not all(hasattr(samples, name) for name in ("states", "actions", "advantages")):
+            raise InputError("PPO needs samples that have states, actions and advantages.")
+        else:
+            states = torch.as_tensor(samples.states).cpu()
+
+            def column(name: str, default: float = 0.0, dtype: torch.dtype = torch.float64) -> Tensor:
+                values = getattr(samples, name, default)
+                values = values.detach().cpu() if isinstance(values, Tensor) else values
+                return torch.as_tensor(values, dtype=dtype).expand(states.shape).flatten()
+
+            pairs = column("actions", dtype=torch.int64).add(states.long().flatten(), alpha=old.shape[1])
+            advantages, weights = column("advantages"), column("weights", 1 / len(pairs)) * column("mask", 1)
+        if self.normalize:
+            shares = weights / weights.sum()
+            advantages = advantages - shares @ advantages
+            advantages = advantages / (shares @ advantages**2).sqrt().clamp(min=1e-300)
+        return Terms(pairs, old.take(pairs).clamp(min=NEGLIGIBLE), advantages, weights)
+
+    def _minibatches(self, record: Record, terms: Terms) -> list[Terms]:
+        """Each stands for all the terms."""
+        parts = 1 if record.samples is None else min(self.minibatches, len(terms.pairs))
+        if parts == 1:
+            return [terms] * self.epochs
+        orders = shuffles(torch.as_tensor(record.update, dtype=torch.float64)[None], self.epochs, len(terms.pairs))
+        whole = terms._replace(weights=parts * terms.weights)
+        picks = [part for order in orders for part in order.tensor_split(parts)]
+        return [Terms(*(column.gather(0, picked) for column in whole)) for picked in picks]
+
+    def _log(self, record: Record, new: Tensor, old: Tensor, terms: Terms, visits: Tensor) -> None:
+        """KL(π_old ‖ π), and the share of terms whose ratio has left the range."""
+        divergences = (old * (old.clamp(min=NEGLIGIBLE).log() - new.clamp(min=NEGLIGIBLE).log())).sum(-1)
+        is_outside = (new.take(terms.pairs) / terms.old - 1).abs() > self.clip
+        logged = {"kl": visits @ divergences, "clipped_share": (terms.weights * is_outside).sum()}
+        record.logged.update({name: number_of(total / visits.sum()) for name, total in logged.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaded if self._adam is None else self._adam.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._adam, self._loaded = None, copy.deepcopy(state)
+
+
+def _rows(by_pair: Tensor) -> Tensor:
+    """On the CPU, where samples are."""
+    return float64(by_pair).cpu().reshape(-1, by_pair.shape[-1])

@@ -1,0 +1,353 @@
+"""The policy gradient theorem in compiled steps: the short way for the ordinary case.
+
+    ∂J/∂π(a|s) = visits(s) · (q(s, a) − Σ_b π(b|s) q(s, b))
+
+It declines a policy that is invalid or, with γ = 1, has zeros or leaves float64's range. A `Chain` takes those, and all
+higher derivatives.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from pgtorch._fast.first_order import Definition, FirstOrder, shortcut
+from pgtorch._runtime.compiled import Array, inner_kernel, lean_kernel, step_kernel
+from pgtorch._runtime.intrinsics import at
+from pgtorch._runtime.threads import spread
+from pgtorch.model.arrays import TOLERANCE
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.solver import LONGEST_TIME, WELL_CONDITIONED
+from pgtorch.solver.elimination import backward, differences, eliminate, forward, link_difference
+from pgtorch.solver.graph import closed_classes, graph_of
+from pgtorch.solver.ordering import Tree, analyse
+
+_PAGE, _MANY_PAGES = 512, 10_000  # numbers in a page of memory
+_SMALL_BIAS = 64  # times the mean of |r_π − r̄_π|: subtracting two such values costs six bits of that mean
+
+
+class Problem(NamedTuple):
+    """An MDP and a criterion, as the kernels read them. With γ = 1 and `roots`, it is the long run."""
+
+    tree: Tree
+    starts: Array  # of each pair's outcomes
+    pair: Array
+    head: Array
+    probability: Array
+    reward: Array
+    restarts: Array  # the weights of the hub's links to the states; empty where it leads to the ground
+    roots: Array  # one in each closed class; the first is in the class that is reached
+    gamma: float
+    blocks: int  # the elimination's scratch space
+
+
+class Space(NamedTuple):
+    """Scratch for one policy. Vectors run over the states, the hub and the ground."""
+
+    values: Array  # r_π at first
+    visits: Array
+    factor: Array
+    scratch: Array
+    rows: Array  # of differences, and their own scratch
+
+
+def problem_of(mdp: TabularMDP, gamma: float, long_run: bool = False) -> Problem:
+    analysis, table = mdp.derived(analyse), mdp.table
+    restarts = table.initial[mdp.derived(graph_of).restarts] if mdp.restarts else _NOTHING
+    roots = mdp.derived(_long_run_roots) if long_run else _NO_ROOTS
+    outcomes = table.starts, mdp.pair, mdp.head, table.probability, table.reward
+    return Problem(analysis.tree, *outcomes, restarts, roots, gamma, analysis.block_space)
+
+
+_NOTHING, _NO_ROOTS = np.zeros(0), np.zeros(0, np.int64)
+
+
+def _long_run_roots(mdp: TabularMDP) -> Array:
+    """The last node of each closed class to be eliminated, with that of the class reached first."""
+    (label, (end,)), backwards = mdp.derived(closed_classes), np.argsort(-mdp.derived(analyse).rank)
+    labels, firsts = np.unique(label[backwards], return_index=True)
+    return np.asarray(backwards[np.r_[firsts[labels == end], firsts[(labels < len(label)) & (labels != end)]]])
+
+
+def space_size(mdp: TabularMDP, gamma: float) -> int:
+    analysis = mdp.derived(analyse)
+    rows = analysis.tree.half + analysis.square_space if gamma > WELL_CONDITIONED else 0
+    return 2 * (mdp.n_states + 2) + 2 * analysis.tree.half + analysis.block_space + rows
+
+
+def new_space(mdp: TabularMDP, gamma: float) -> Array:
+    """Zeros. The system clears each page when it is first touched, which threads can share if there are many."""
+    space = np.zeros(space_size(mdp, gamma))
+    if len(space) > _PAGE * _MANY_PAGES:
+        spread(lambda first, stop: space[first * _PAGE : stop * _PAGE : _PAGE].fill(0), len(space) // _PAGE, 500)
+    return space
+
+
+@inner_kernel
+def divide(problem: Problem, n_states: int, space: Array) -> Space:
+    n = n_states + 2
+    end = 2 * n + 2 * problem.tree.half
+    scratch = space[end : end + problem.blocks]
+    return Space(space[:n], space[n : 2 * n], space[2 * n : end], scratch, space[end + problem.blocks :])
+
+
+@inner_kernel
+def first_root(problem: Problem) -> np.int64:
+    """In the long run, where the class that is reached is grounded. Otherwise it is not used."""
+    return np.int64(problem.roots[0] if len(problem.roots) else 0)
+
+
+@inner_kernel
+def clear(space: Space) -> None:
+    links = at(space.factor, 0)
+    for entry in range(len(space.factor) + len(space.scratch)):  # they lie side by side
+        links[entry] = 0
+
+
+@step_kernel
+def _assemble(problem: Problem, pi: Array, bonus: Array, space: Space, root: np.int64, less: float) -> bool:
+    """Place the links, with the class that is reached grounded at `root`, and leave r_π + `bonus` − `less` in `values`.
+
+    `bonus` [S] may be empty, and the factor must be `clear`. Returns whether this path can take `pi`.
+    """
+    (n_states, n_actions), gamma = pi.shape, problem.gamma
+    pair, slots, starts = at(problem.pair, 0), at(problem.tree.slots, 0), at(problem.starts, 0)
+    probability, paid, links = at(problem.probability, 0), at(problem.reward, 0), at(space.factor, 0)
+    leaks = at(slots, len(problem.tree.slots) - n_states - 1)
+    for s in range(n_states):
+        row, total, least = at(pi, s * n_actions), 0.0, 1.0
+        for a in range(n_actions):
+            total += row[a]
+            if starts[s * n_actions + a] < starts[s * n_actions + a + 1]:
+                least = min(least, row[a])
+            elif row[a] != 0:  # the action is not allowed
+                return False
+        if not abs(total - 1) <= TOLERANCE or least < 0 or (least == 0 and gamma == 1):
+            return False
+        scale, reward = 1 / total, at(bonus, s)[0] if len(bonus) else 0.0
+        for o in range(starts[s * n_actions], starts[(s + 1) * n_actions]):
+            weight = scale * row[pair[o] - s * n_actions] * probability[o]
+            links[slots[o]] += gamma * weight
+            reward += weight * (paid[o] - less)
+        links[leaks[s]] += 1 - gamma
+        space.values[s] = reward
+    space.values[n_states] = space.values[n_states + 1] = 0
+    for link in range(len(problem.restarts)):
+        links[slots[len(problem.pair) + link]] += problem.restarts[link]
+    links[leaks[n_states]] += len(problem.restarts) == 0
+    for k in range(len(problem.roots)):
+        links[leaks[problem.roots[k] if k else root]] += 1
+    return True
+
+
+@inner_kernel
+def factorise(
+    problem: Problem, pi: Array, bonus: Array, space: Space, root: np.int64, less: float, done: int = 0
+) -> bool:
+    """`_assemble` and eliminate, or go on from the fronts that are `done`."""
+    if not done and not _assemble(problem, pi, bonus, space, root, less):
+        return False
+    eliminate(problem.tree, space.factor, space.scratch, np.int64(done), len(problem.tree.fronts) - 1)
+    return True
+
+
+@inner_kernel
+def solve(problem: Problem, space: Space, vector: Array, transposed: np.bool_) -> None:
+    forward(problem.tree, space.factor, vector, transposed)
+    backward(problem.tree, space.factor, vector, transposed)
+
+
+@inner_kernel
+def find_visits(problem: Problem, space: Space, weights: Array) -> float:
+    """Fill `visits` from `weights`, or in the long run with d_π. Returns the metric, or NaN if time runs too long."""
+    visits, n = space.visits, len(space.visits) - 2
+    for node in range(n + 1 if problem.gamma == 1 else 0):
+        visits[node] = 1
+    if problem.gamma == 1:
+        solve(problem, space, visits, np.bool_(False))
+        for node in range(n + 1):
+            if not visits[node] < LONGEST_TIME:
+                return np.nan
+    long_run = len(problem.roots) > 0
+    for node in range(n + 2):
+        visits[node] = node == problem.roots[0] if long_run else weights[node] if node < n else 0.0
+    if not long_run:  # a root is the last of its class, and has nothing to carry forward
+        forward(problem.tree, space.factor, visits, np.bool_(True))
+    backward(problem.tree, space.factor, visits, np.bool_(True))
+    total = metric = 0.0
+    for s in range(n if long_run else 0):
+        total += visits[s]
+    for s in range(n):
+        visits[s] = visits[s] / total if long_run else visits[s]
+        metric += visits[s] * space.values[s]
+    return metric
+
+
+@inner_kernel
+def anchor(problem: Problem, pi: Array, bonus: Array, space: Space) -> None:
+    """In the long run, eliminate again from the most frequent state. Only then are rare states' advantages accurate."""
+    root = 0
+    for s in range(len(pi)):
+        root = s if space.visits[s] > space.visits[root] else root
+    clear(space)
+    factorise(problem, pi, bonus, space, np.int64(root), space.values[root])
+
+
+@inner_kernel
+def _find_small_bias(tree: Tree, space: Space, surplus: float) -> bool:
+    """After `forward`, finish the values in `rows`. Returns whether they are small beside the mean `surplus`."""
+    bias, largest = space.rows, 0.0
+    for node in range(len(space.values)):
+        bias[node] = space.values[node]
+    backward(tree, space.factor, bias, np.bool_(False))
+    for node in range(len(space.values)):
+        largest = max(largest, abs(bias[node]))
+    return largest < _SMALL_BIAS * surplus
+
+
+@step_kernel
+def find_action_values(problem: Problem, space: Space, result: Array, pay: float) -> None:
+    """q from the rewards in `values`, and `pay` times the outcomes' own.
+
+    Near γ = 1 it is up to a constant in each state, and never subtracts two large values.
+    """
+    tree, gamma, values, long_run = problem.tree, problem.gamma, space.values, len(problem.roots) > 0
+    gain = surplus = 0.0
+    for s in range(len(result) if long_run else 0):
+        gain += space.visits[s] * values[s]
+    for s in range(len(result) if long_run else 0):
+        values[s] -= gain
+        surplus += space.visits[s] * abs(values[s])
+    forward(tree, space.factor, values, np.bool_(False))
+    x, by_differences = at(values, 0), False
+    if gamma <= WELL_CONDITIONED:
+        backward(tree, space.factor, values, np.bool_(False))
+    elif long_run and _find_small_bias(tree, space, surplus):
+        x = at(space.rows, 0)
+    else:
+        by_differences = True
+        differences(tree, space.factor, values, space.rows, space.rows[tree.half :])
+    q, pair, head = at(result, 0), at(problem.pair, 0), at(problem.head, 0)
+    probability, paid = at(problem.probability, 0), at(problem.reward, 0)
+    for entry in range(result.size):
+        q[entry] = 0
+    for o in range(len(problem.pair)):
+        step = link_difference(tree, space.rows, o) if by_differences else x[head[o]]
+        q[pair[o]] += probability[o] * (pay * paid[o] + gamma * step)
+
+
+@lean_kernel
+def to_gradient(pi: Array, visits: Array, result: Array) -> None:
+    """Turn q into ∂J/∂π(a|s) = visits(s) · advantage(s, a)."""
+    n_states, n_actions = pi.shape
+    for s in range(n_states):
+        row, q = at(pi, s * n_actions), at(result, s * n_actions)
+        total = mean = rest = 0.0
+        for a in range(n_actions):
+            total += row[a]
+            mean += row[a] * q[a]
+        scale = 1 / total
+        # Centring again keeps the tiny advantage of a nearly certain action.
+        mean *= scale
+        for a in range(n_actions):
+            rest += row[a] * (q[a] - mean)
+        rest, weight = rest * scale, at(visits, s)[0] * scale
+        for a in range(n_actions):
+            q[a] = weight * ((q[a] - mean) - rest)
+
+
+@lean_kernel
+def _evaluate(
+    problem: Problem, pi: Array, bonus: Array, weights: Array, found: FirstOrder, whole: Array, done: int
+) -> None:
+    """Fill what is `found`, with the value NaN where it declines.
+
+    `done` is 0 or, for a single policy, the number of fronts that `whole` already holds eliminated.
+    """
+    space, root = divide(problem, pi.shape[1], whole), first_root(problem)
+    for member in range(len(pi)):
+        found.value[member] = np.nan
+        if member:
+            clear(space)
+        if factorise(problem, pi[member], bonus[member], space, root, 0.0, done):
+            found.value[member] = find_visits(problem, space, weights[member % len(weights)])
+        if len(found.gradient) and not math.isnan(found.value[member]):
+            find_action_values(problem, space, found.gradient[member], 1.0)
+            to_gradient(pi[member], space.visits, found.gradient[member])
+            for s in range(bonus.shape[1]):
+                found.by_bonus[member, s] = space.visits[s]
+
+
+@step_kernel
+def theorem_in_replay(
+    problem: Problem, weights: Array, allowed: Array, scale: float, is_gradient: bool, whole: Array,
+    pi: Array, bonus: Array, value: Array, table: Array, visits: Array,
+) -> bool:  # fmt: skip
+    """Fill `value`, `visits`, and `table` with the gradient or else the advantages."""
+    space = divide(problem, len(allowed), whole)
+    for k in range(len(pi)):
+        policy, own_bonus, q = pi[k, 0], bonus[k, 0], table[k, 0]
+        clear(space)
+        if not factorise(problem, policy, own_bonus, space, first_root(problem), 0.0):
+            return True
+        value[k] = scale * find_visits(problem, space, weights[k % len(weights)])
+        if math.isnan(value[k]):
+            return True
+        if len(problem.roots) and not is_gradient:
+            anchor(problem, policy, own_bonus, space)
+        find_action_values(problem, space, q, 1.0)
+        for s in range(len(allowed)):
+            visits[k, 0, s] = scale * space.visits[s]
+            space.visits[s] = visits[k, 0, s] if is_gradient else 1.0
+        to_gradient(policy, space.visits, q)
+        for entry in range(allowed.size):
+            at(q, entry)[0] *= at(allowed, entry)[0]
+    return False
+
+
+@lean_kernel
+def _assemble_in(problem: Problem, pi: Array, bonus: Array, whole: Array) -> bool:
+    return _assemble(problem, pi, bonus, divide(problem, len(pi), whole), first_root(problem), 0.0)
+
+
+@lean_kernel
+def _eliminate_in(problem: Problem, n_states: int, whole: Array, first: int, stop: int) -> None:
+    space = divide(problem, n_states, whole)
+    eliminate(problem.tree, space.factor, space.scratch, first, stop)
+
+
+def _begin_forked(
+    mdp: TabularMDP, problem: Problem, pi: Array, bonus: Array, fork: tuple[int, ...]
+) -> tuple[Array, int] | None:
+    """For one large policy, a space in which two threads have eliminated the first fronts, and how many those are."""
+    analysis, space = mdp.derived(analyse), new_space(mdp, problem.gamma)
+    if not _assemble_in(problem, pi, bonus, space):
+        return None
+
+    def task(first: int, stop: int) -> None:
+        _eliminate_in(problem, mdp.n_states, space, fork[first], fork[stop])
+
+    spread(task, 2, analysis.work / 2, analysis.is_tiled)
+    return space, fork[2]
+
+
+def _first_order(mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, bonus: Array, found: FirstOrder) -> None:
+    analysis = mdp.derived(analyse)
+    begun = analysis.fork and len(pi) == 1 and _begin_forked(mdp, problem, pi[0], bonus[0], analysis.fork)
+
+    def task(first: int, stop: int) -> None:
+        own = weights if len(weights) < 2 else weights[first:stop]
+        space, done = begun or (new_space(mdp, problem.gamma), 0)
+        part = found if stop - first == len(pi) else FirstOrder(*(array[first:stop] for array in found))
+        _evaluate(problem, pi[first:stop], bonus[first:stop], own, part, space, done)
+
+    spread(task, len(pi), analysis.work, analysis.is_tiled)
+
+
+def fused(
+    mdp: TabularMDP, pi: Tensor, entropy: float, problem: Problem, weights: Array, by_definition: Definition
+) -> Tensor:
+    """The metric for `weights` [1 or B, S], which the long run ignores."""
+    return shortcut(mdp, pi, entropy, partial(_first_order, mdp, problem, weights), by_definition)

@@ -1,0 +1,112 @@
+"""A run's TensorBoard events. They are kept in memory and written with each checkpoint, by the run's own thread."""
+
+import io
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
+
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.disk import append
+from pgtorch.experiments.settings import Settings
+
+#: The tag of each column of metrics.csv.
+TAGS = {
+    "objective": "objective/exact",
+    "estimate": "objective/sampled",
+    "gap": "objective/gap",
+    "average_value": "metrics/average_value",
+    "average_reward": "metrics/average_reward",
+    "entropy": "policy/entropy",
+    "gradient_norm": "gradient/norm",
+    "gradient_cosine": "gradient/cosine",
+    "gradient_error": "gradient/error",
+    "env_steps": "sampling/env_steps",
+    "cut_share": "sampling/cut_share",
+    "critic_error": "critic/error",
+    "kl": "ppo/kl",
+    "clipped_share": "ppo/clipped_share",
+}
+_PANELS = ("pictures/policy", "pictures/values", "pictures/distribution")
+_LAYOUT = {
+    "Training": {
+        "Sampled and exact objective": ["Multiline", [TAGS["objective"], TAGS["estimate"]]],
+        "Sampled against exact gradient": ["Multiline", [TAGS["gradient_cosine"], TAGS["gradient_error"]]],
+    }
+}
+
+
+def png(picture: Array) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(picture).save(buffer, "PNG", compress_level=3)
+    return buffer.getvalue()
+
+
+class Dashboard:
+    """One leg of a run, from `first_update` on. It tells TensorBoard to drop what earlier legs logged from there."""
+
+    def __init__(self, folder: Path, settings: Settings, first_update: int, note: str) -> None:
+        earlier = sorted(folder.glob("events.out.tfevents.*"))
+        # Files are read in the order of their names, whatever the clock has done since the last leg.
+        second = max(
+            [int(time.time()), *(int(p.name.split(".")[3]) for p in earlier if p.name.split(".")[3].isdigit())]
+        )
+        self._path = folder / f"events.out.tfevents.{second}.pgtorch.{len(earlier):04}"
+        self._pending = io.BytesIO()
+        self._add(first_update, file_version="brain.Event:2")
+        self._add(first_update, session_log=SessionLog(status=SessionLog.START))
+        values = {name: _scalar(getattr(settings, name)) for name in Settings.__dataclass_fields__}
+        experiment, start, self._end = _hparams(values)
+        # Text is shown as Markdown, and indenting makes it code, whatever a user's map or path holds.
+        lines = "\n".join(
+            [*(f"{name} = {'default' if value is None else value}" for name, value in values.items()), note]
+        ).splitlines()
+        code = "\n".join(f"    {line}" for line in lines)
+        for part in (experiment, start, summary.custom_scalars(_LAYOUT), summary.text("settings", code)):
+            self._add(first_update, summary=part)
+
+    def _add(self, update: int, **content: Any) -> None:
+        RecordWriter(self._pending).write(Event(wall_time=time.time(), step=update, **content).SerializeToString())
+
+    def add_row(self, row: dict[str, Any]) -> None:
+        shown = [
+            Summary.Value(tag=TAGS.get(name, f"method/{name}"), simple_value=value)
+            for name, value in row.items()
+            if name != "update" and value is not None
+        ]
+        self._add(row["update"], summary=Summary(value=shown))
+
+    def add_picture(self, update: int, picture: Array, panels: int) -> None:
+        height, width = picture.shape[0], picture.shape[1] // panels
+        for index, tag in enumerate(_PANELS[:panels]):
+            content = png(picture[:, index * width : (index + 1) * width])
+            image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=content)
+            self._add(update, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+
+    def finish(self, update: int) -> None:
+        self._add(update, summary=self._end)
+
+    def flush(self) -> None:
+        append(self._path, self._pending.getvalue())
+        self._pending = io.BytesIO()
+
+
+def _hparams(values: dict[str, Any]) -> tuple[Summary, Summary, Summary]:
+    """The columns of HParams, a run's row, and the mark of its end. A column of mixed types cannot be sorted."""
+    # TensorBoard keeps a run's first hyperparameters, and `updates` is the one that resuming can change.
+    lasting = {name: value for name, value in values.items() if name != "updates"} | {"weights": str(values["weights"])}
+    metrics = {TAGS[name]: 0 for name in ("objective", "gap")}
+    columns = summary.hparams({name: 0 if value is None else value for name, value in lasting.items()}, metrics)[0]
+    _, row, end = summary.hparams({name: value for name, value in lasting.items() if value is not None}, metrics)
+    return columns, row, end
+
+
+def _scalar(value: Any) -> Any:
+    """A hyperparameter is a number or a short text."""
+    return json.dumps(value, default=str)[:500] if isinstance(value, dict) else value

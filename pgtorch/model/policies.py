@@ -1,0 +1,147 @@
+"""Policies: modules that take no input and give `pi`, the probabilities [..., S, A]."""
+
+from collections.abc import Sequence
+from typing import Any, Self, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from pgtorch._runtime.autograd import float64
+from pgtorch._runtime.memory import memory_limit
+from pgtorch._runtime.softmax import softmax
+from pgtorch.errors import InputError, check_count
+from pgtorch.model.arrays import action_sets, as_numbers
+
+
+def _own_copy(name: str, values: Any) -> Tensor:
+    """A floating-point tensor keeps its dtype and device; anything else becomes float64."""
+    if isinstance(values, Tensor) and values.is_floating_point():
+        return values.detach().clone(memory_format=torch.contiguous_format)
+    return torch.as_tensor(as_numbers(name, values))
+
+
+def _features(values: Any, axes: str) -> Tensor:
+    features = float64(_own_copy("features", values))
+    if features.ndim != len(axes.split(",")) or not features.numel():
+        raise InputError(f"features must have shape [{axes}], not {list(features.shape)}.")
+    if not features.isfinite().all():
+        raise InputError("features must be finite.")
+    return features
+
+
+class _Masked(nn.Module):
+    """A policy that gives probability exactly 0 to actions that are not `allowed` [S, A]."""
+
+    allowed: Tensor | None
+
+    def __init__(self, shape: tuple[int, ...], allowed: Any, device: torch.device | None = None) -> None:
+        super().__init__()
+        mask = action_sets(allowed, shape)
+        if not (fine := mask.any(-1)).all():
+            raise InputError(f"state {fine.argmin()} has no allowed action.")
+        self.register_buffer("allowed", None if mask.all() else torch.as_tensor(mask, device=device))
+
+
+class SoftmaxPolicy(_Masked):
+    """A table with one logit for each state and action: π(a|s) ∝ exp(logits[s, a]). It starts uniform."""
+
+    def __init__(self, n_states: int, n_actions: int, allowed: Any = None) -> None:
+        shape = check_count("n_states", n_states), check_count("n_actions", n_actions)
+        super().__init__(shape, allowed)
+        self.logits = nn.Parameter(torch.zeros(shape, dtype=torch.float64))
+
+    @classmethod
+    def from_logits(cls, logits: Any, allowed: Any = None) -> Self:
+        """A policy, or a batch of them, with a copy of `logits` [..., S, A]. A logit of −∞ rules an action out."""
+        logits = _own_copy("logits", logits)
+        if logits.ndim < 2:
+            raise InputError(f"logits must have shape [..., S, A], not {list(logits.shape)}.")
+        policy = cls(*logits.shape[-2:])
+        if allowed is not None:
+            policy.allowed = _Masked(logits.shape[-2:], allowed, logits.device).allowed
+        usable = logits if policy.allowed is None else torch.where(policy.allowed, logits, -torch.inf)
+        if not (fine := usable.amax(-1).isfinite()).all():
+            raise InputError(f"the logits of state {(~fine).nonzero()[0, -1]} hold NaN or +inf, or are all -inf.")
+        policy.logits = nn.Parameter(logits)
+        return policy
+
+    def forward(self) -> Tensor:
+        return softmax(self.logits, self.allowed)
+
+
+def is_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
+    """Whether `policy` is the softmax of its logits, which a subclass need not be."""
+    return isinstance(policy, SoftmaxPolicy) and type(policy).forward is SoftmaxPolicy.forward
+
+
+class LinearSoftmaxPolicy(_Masked):
+    """π(a|s) ∝ exp(features[s, a] · weights), for features [S, A, F]. States with equal features are aliased."""
+
+    features: Tensor
+
+    def __init__(self, features: Any, allowed: Any = None) -> None:
+        features = _features(features, "S, A, F")
+        super().__init__(features.shape[:2], allowed, features.device)
+        self.register_buffer("features", features)
+        self.weights = nn.Parameter(self.features.new_zeros(self.features.shape[-1]))
+
+    def forward(self) -> Tensor:
+        return softmax(self.features @ self.weights, self.allowed)
+
+
+class MLPPolicy(_Masked):
+    """One hidden layer of tanh units from state features [S, F] to logits. It starts uniform."""
+
+    features: Tensor
+
+    def __init__(
+        self,
+        features: Any,
+        n_actions: int,
+        hidden: int = 32,
+        generator: torch.Generator | None = None,
+        allowed: Any = None,
+    ) -> None:
+        features = _features(features, "S, F")
+        super().__init__((len(features), check_count("n_actions", n_actions)), allowed, features.device)
+        self.register_buffer("features", features)
+        shape = self.features.shape[-1], check_count("hidden", hidden)
+        # Training holds about eight copies of the weights and of the activations.
+        needed = 8 * 8 * shape[1] * (sum(features.shape) + n_actions)
+        if needed > memory_limit():
+            raise InputError(
+                f"hidden={hidden:,} would take about {needed / 1e9:,.0f} GB to train, and this process may use "
+                f"{memory_limit() / 1e9:,.1f} GB."
+            )
+        size = self.features.square().sum(-1).mean().sqrt().clamp(min=1e-12)
+        self.inner = nn.Parameter(torch.randn(shape, generator=generator, dtype=torch.float64).to(size) / size)
+        self.bias = nn.Parameter(self.features.new_zeros(hidden))
+        self.outer = nn.Parameter(self.features.new_zeros(hidden, n_actions))
+
+    def logits(self) -> Tensor:
+        return torch.tanh(self.features @ self.inner + self.bias) @ self.outer
+
+    def forward(self) -> Tensor:
+        return softmax(self.logits(), self.allowed)
+
+
+class FixedPolicy(nn.Module):
+    """Given probabilities, for a stored run whose own policy is not ours to rebuild."""
+
+    pi: Tensor
+
+    def __init__(self, pi: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("pi", pi)
+
+    def forward(self) -> Tensor:
+        return self.pi
+
+
+def trainable(policy: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in policy.parameters() if parameter.requires_grad]
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """A copy of a policy's one parameter, or of its gradient; of several, all as one vector."""
+    return parts[0].clone() if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])

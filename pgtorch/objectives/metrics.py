@@ -1,0 +1,118 @@
+"""The public objectives. Each checks its arguments, and hands the work to its criterion in `objectives`."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pgtorch._runtime.dynamo import not_compiled
+from pgtorch.errors import InputError, check_number
+from pgtorch.model.checks import as_policy
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.weights import Weights, check_weights, is_stationary
+from pgtorch.objectives.discounted import Discounted
+from pgtorch.objectives.iteration import following_the_model
+from pgtorch.objectives.long_run import LongRun
+from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.replayed import ADVANTAGES, GRADIENT, OCCUPANCY, replayed
+from pgtorch.objectives.total import Total
+
+
+class _Metric:
+    """An objective with every method of the protocol."""
+
+    @cached_property
+    def _criterion(self) -> Discounted | LongRun:
+        raise NotImplementedError
+
+    @not_compiled
+    @replayed(GRADIENT)
+    def __call__(self, mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
+        return self._criterion(mdp, as_policy(mdp, pi))
+
+    @not_compiled
+    @replayed(ADVANTAGES)
+    def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        return self._criterion.advantages(mdp, as_policy(mdp, pi))
+
+    @not_compiled
+    @replayed(OCCUPANCY)
+    def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        return self._criterion.occupancy(mdp, as_policy(mdp, pi))
+
+    def optimum(self, mdp: TabularMDP) -> Optimum:
+        with torch.no_grad():
+            policy = self._criterion.best_policy(mdp.snapshot())
+        policy = following_the_model(mdp, self._criterion, policy)
+        return Optimum.of(self._criterion(mdp, policy), policy)
+
+    def returns(self) -> Returns:
+        return self._criterion.returns()
+
+
+@dataclass(frozen=True)
+class AverageReward(_Metric):
+    """The long-run objective r̄_π = Σ_s d_π(s) r_π(s). Call it as `metric(mdp, pi)`.
+
+    `entropy` = τ adds τ H(π(·|s)) to r_π(s).
+    """
+
+    entropy: float = 0.0
+
+    def __post_init__(self) -> None:
+        vars(self).update(entropy=check_number("entropy", self.entropy, 0))
+
+    @cached_property
+    def _criterion(self) -> LongRun:
+        return LongRun(self.entropy)
+
+
+@dataclass(frozen=True)
+class AverageValue(_Metric):
+    """The discounted objective v̄_π = Σ_s d(s) v_π(s), where `weights` gives d. Call it as `metric(mdp, pi)`.
+
+    `entropy` = τ adds τ H(π(·|s)) to r_π(s).
+    """
+
+    gamma: float
+    weights: Weights = "initial"
+    entropy: float = 0.0
+
+    def __post_init__(self) -> None:
+        vars(self).update(gamma=check_number("gamma", self.gamma, 0, 1))
+        vars(self).update(entropy=check_number("entropy", self.entropy, 0))
+        check_weights(self.weights)
+        if is_stationary(self.weights) and self.gamma == 1:
+            raise InputError("stationary weights need gamma < 1, as v̄ = r̄ / (1 − gamma). Use the average reward.")
+
+    @cached_property
+    def _criterion(self) -> Discounted | LongRun:
+        if is_stationary(self.weights):
+            return LongRun(self.entropy, scale=1 / (1 - self.gamma))
+        return (Total if self.gamma == 1 else Discounted)(self.gamma, self.weights, self.entropy)
+
+
+# Making a metric costs a tenth of a small solve, and loops ask for the same one again and again.
+_AVERAGE_REWARD, _named_average_value = AverageReward(), lru_cache(maxsize=16)(AverageValue)
+
+
+def average_value(
+    mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float, weights: Weights = "initial"
+) -> Float[Tensor, "*batch"]:
+    """v̄_π = Σ_s d(s) v_π(s), where `weights` gives d: "initial", "uniform", a state, or a distribution.
+
+    With "stationary", both d = d_π and v_π are those of `mdp.continuing()`, v̄_π = r̄_π / (1 − γ), and the
+    gradient includes the change in d_π. With γ = 1 it is the expected total reward.
+    """
+    is_named = type(gamma) is float and isinstance(weights, str)
+    return (_named_average_value if is_named else AverageValue)(gamma, weights)(mdp, pi)
+
+
+def average_reward(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
+    """Long-run reward per step, r̄_π = Σ_s d_π(s) r_π(s).
+
+    Episodes restart when they end. The gradient includes the change in d_π.
+    """
+    return _AVERAGE_REWARD(mdp, pi)

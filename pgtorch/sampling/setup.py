@@ -1,0 +1,82 @@
+"""Getting the sampler ready: seeds, tables and scratch space."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch._runtime.compiled import Array, step_kernel
+from pgtorch._runtime.recording import CannotReplay, random_seeds
+from pgtorch._runtime.threads import LONG_WORK
+from pgtorch.errors import InputError
+from pgtorch.model.arrays import plain_array
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.sampling.tables import tables_of
+from pgtorch.sampling.walks import LANES, Seen, Walk, Walker, record_episodes, walk_of
+
+#: A generator, one for each member of the batch, or None for PyTorch's global one.
+Generators: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
+
+MAX_HORIZON = 10_000_000
+STEP_WORK = 5  # nanoseconds
+
+
+def draw_seeds(generator: Generators, count: int) -> Tensor:
+    """A seed for each member of a batch."""
+    generators = list(generator) if isinstance(generator, Sequence) else [generator] * count
+    if len(generators) != count or not all(g is None or isinstance(g, torch.Generator) for g in generators):
+        raise InputError(f"generator must be a torch.Generator, or a list of one for each of the {count} policies.")
+    if isinstance(generator, Sequence):
+        return torch.cat([random_seeds(own, 1) for own in generator]) if count else torch.zeros(0, dtype=torch.int64)
+    return random_seeds(generator, count)
+
+
+def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
+    return mdp.table.starts[:: mdp.n_actions].copy(), np.where(mdp.terminated, -1, mdp.next_state)
+
+
+def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int, seeds: Tensor) -> list[Walk]:
+    """A walk for each policy in `pi` [B, S, A], from `start` [1 or B, S], that will take up to `steps` in all."""
+    table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
+    starts = [tables_of(states, row) for row in plain_array(start)]
+    walks = []
+    for member, seed in enumerate(seeds.tolist()):
+        outcomes = tables_of(first, pi[member].ravel()[mdp.pair] * table.probability, steps)
+        own = starts[member % len(starts)]
+        restart = tables_of(states, table.initial) if mdp.restarts else own
+        walks.append(Walk(outcomes, following, own, restart, mdp.restarts, seed))
+    return walks
+
+
+def walker_of(mdp: TabularMDP, start: Array, episodes: int, horizon: int) -> Walker:
+    """For a replay, which plays the same episodes as `prepare_walks` would."""
+    if (start != start[0]).any():
+        raise CannotReplay("the policies of a batch start from different weights")
+    (walk,) = prepare_walks(
+        mdp, mdp.mask[None].astype(float), start[:1], episodes * horizon, torch.zeros(1, dtype=torch.int64)
+    )
+    return Walker(walk, mdp.pair, mdp.table.probability, np.empty(len(mdp.pair)), *lane_space(horizon))
+
+
+def lane_space(horizon: int) -> tuple[Array, Array]:
+    """The `trail` and `cursor` that one thread needs, padded so that no other thread's share a cache line."""
+    return np.empty((horizon, LANES), np.uint32), np.empty((7, LANES), np.int64)[2:5]
+
+
+def episodes_at_once(horizon: int) -> int:
+    """As many episodes as a kernel plays before Ctrl-C would have to wait."""
+    return LANES * max(1, LONG_WORK // (STEP_WORK * LANES * horizon))
+
+
+@step_kernel
+def sample_in_replay(
+    walker: Walker, seen: Seen, pi: Array, seeds: Array,
+    states: Array, actions: Array, rewards: Array, next_states: Array, terminated: Array, truncated: Array, mask: Array,
+) -> bool:  # fmt: skip
+    for k in range(len(pi)):
+        fields = states[k], actions[k], rewards[k], next_states[k], terminated[k], truncated[k], mask[k]
+        walk = walk_of(walker, pi[k], seeds[k])
+        record_episodes(walk, seen, np.int64(0), states.shape[1], walker.trail, walker.cursor, fields)
+    return False
