@@ -3,9 +3,10 @@ BIN := .venv/bin
 CONDA ?= micromamba
 PYTEST := -m pytest --quiet --numprocesses 2 --dist worksteal
 OLDEST := $(shell sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
+CORE := $(addprefix tests/,model objectives solver estimators analysis agents/test_loop.py)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test test-slow test-oldest lint bench
+.PHONY: train test test-slow test-definitions test-oldest lint bench
 
 train: .venv/.core
 	$(BIN)/python -m pgtorch.train $(ARGS)
@@ -15,6 +16,9 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-definitions: .venv/.dev
+	PGTORCH_FAST=0 OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) -m "not slow" $(CORE) $(ARGS)
 
 test-oldest: .oldest/.ready
 	OMP_WAIT_POLICY=PASSIVE .oldest/bin/python $(PYTEST) -m "not slow" $(ARGS)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import scaled_by, transformed, unwrapped_apply
+from pgtorch._runtime.autograd import scaled_by
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.model.checks import checked
@@ -28,11 +28,6 @@ class FirstOrder(NamedTuple):
 Kernel: TypeAlias = Callable[[Array, Array, FirstOrder], None]
 #: by_definition(pi, members) gives the same values, in differentiable operations, for those members of the batch.
 Definition: TypeAlias = Callable[[Tensor, Any], Tensor]
-
-
-def is_ordinary(mdp: TabularMDP, pi: Tensor) -> bool:
-    """Whether a kernel may try. Its answer is that of the definition, to rounding."""
-    return pi.is_cpu and not mdp.live and not transformed(pi)
 
 
 def _first_order(mdp: TabularMDP, entropy: float, kernel: Kernel, batch: Array, differentiate: bool) -> FirstOrder:
@@ -79,7 +74,7 @@ class _Shortcut(torch.autograd.Function):
         return scaled_by(outer, ctx.gradient), None
 
 
-_apply = unwrapped_apply(_Shortcut)
+_apply: Callable[..., Tensor] = _Shortcut.apply
 
 
 def shortcut(

@@ -1,14 +1,18 @@
 """The compiled passes of a finite horizon: values backwards in time, and visits forwards."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from pgtorch._fast.first_order import FirstOrder
 from pgtorch._fast.taped import ROUNDING
 from pgtorch._fast.theorem import to_gradient
 from pgtorch._runtime.compiled import Array, lean_kernel, step_kernel
 from pgtorch._runtime.guards import is_not_policy
 from pgtorch._runtime.intrinsics import at
+from pgtorch._runtime.threads import spread
+from pgtorch.model.checks import plain_policies
 from pgtorch.model.mdp import TabularMDP, of_links
 from pgtorch.solver.arithmetic import dot
 
@@ -198,3 +202,40 @@ def passes_in_replay(
         finish(passes, pi[k], is_gradient, table[k], visits[k])
         value[k] = dot(at(start, 0), at(passes.values, 0), len(start))
     return False
+
+
+class Horizon(NamedTuple):
+    """A finite-horizon problem with that many steps and tables, from `weights` [1 or B, S]."""
+
+    mdp: TabularMDP
+    gamma: float
+    steps: int
+    tables: int
+    weights: Any
+    final: Any
+
+    def first_order(self, policies: Array, bonus: Array, found: FirstOrder) -> None:
+        pi = plain_policies(self.mdp, torch.from_numpy(policies)).unflatten(0, (-1, self.tables)).numpy()
+        totals = pi.sum(-1, keepdims=True)
+        found.value[:], gradient, occupancy = self.terms(pi / totals, bonus, True, both_ways=len(found.gradient) > 0)
+        if len(found.gradient):
+            found.gradient[:] = (gradient / totals).reshape(policies.shape)
+            found.by_bonus[:] = occupancy.reshape(bonus.shape) if bonus.size else 0
+
+    def terms(self, pi: Array, bonus: Array, is_gradient: bool = False, both_ways: bool = True) -> tuple[Array, ...]:
+        """For `pi` [B, K, S, A]: the values, the gradients or else the advantages, and the occupancies."""
+        passes = passes_of(self.mdp, self.gamma, self.steps, self.tables, self.final)
+        value, table, occupancy = np.empty(len(pi)), np.empty(pi.shape), np.empty(pi.shape[:-1])
+
+        def task(first: int, stop: int) -> None:
+            for direction in range(first, stop):
+                go(passes, direction == 1)
+
+        for member, tables in enumerate(np.ascontiguousarray(pi)):
+            start = self.weights[member % len(self.weights)]
+            place(passes, tables, bonus[member].reshape(self.tables, bonus[member].size // self.tables), start)
+            spread(task, 1 + both_ways, 0.5 * self.steps * len(self.mdp.pair))
+            value[member] = (start * passes.values[0, :-1]).sum()
+            if both_ways:
+                finish(passes, tables, is_gradient, table[member], occupancy[member])
+        return value, table, occupancy

@@ -1,18 +1,17 @@
-"""v_π, q_π, the occupancy, d_π and the bias with their first derivatives, by the steps of `fused`.
+"""v_π, q_π, the occupancy, d_π and the bias with their first derivatives, by the steps of `theorem` or `two_solves`.
 
 A cotangent turns each into a metric of its own, with other weights or other rewards. So the policy gradient theorem
 gives its derivative, on the factor that the forward pass has left.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._fast.first_order import is_ordinary
 from pgtorch._fast.theorem import (
     Problem,
     Space,
@@ -20,25 +19,25 @@ from pgtorch._fast.theorem import (
     divide,
     factorise,
     find_action_values,
-    find_visits,
+    find_metric,
     first_root,
     new_space,
     problem_of,
     solve,
     to_gradient,
 )
-from pgtorch._runtime.autograd import batched, check_not_vmapped, unwrapped_apply
+from pgtorch._fast.two_solves import equations_of, moves_of
+from pgtorch._runtime.autograd import batched, check_not_vmapped
 from pgtorch._runtime.compiled import Array, inner_kernel, lean_kernel
 from pgtorch._runtime.dynamo import not_compiled
+from pgtorch.model.checks import checked
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver import WELL_CONDITIONED
 from pgtorch.solver.elimination import backward
-from pgtorch.solver.graph import reaches_several_classes
 from pgtorch.solver.ordering import analyse
-from pgtorch.solver.routes import Method, method_for
+from pgtorch.solver.routes import Method, route_for
 
 VALUES, ACTION_VALUES, VISITS, BIAS = range(4)
-_MOST_OUTCOMES = 20_000  # past this, the general path's overhead no longer shows
 _MOST_WORK = 200_000  # past this, BLAS would use threads of its own, which change the rounding
 _LARGEST_BIAS = 1e6  # times the rewards; past it, cancellation needs the general path's care
 
@@ -50,7 +49,7 @@ def _forward(problem: Problem, kind: int, pi: Array, weights: Array, whole: Arra
     space, no_bonus = divide(problem, n, whole), whole[:0]
     if not factorise(problem, pi, no_bonus, space, first_root(problem), 0.0):
         return False
-    if kind >= VISITS and np.isnan(find_visits(problem, space, weights)):
+    if kind >= VISITS and np.isnan(find_metric(problem, space, weights)):
         return False
     if kind == BIAS:
         anchor(problem, pi, no_bonus, space)
@@ -115,41 +114,64 @@ class _Declined(Exception):
     pass
 
 
+#: For a policy [S, A]: the result, and a function from its cotangent to the gradient.
+_Solver: TypeAlias = Callable[[Array], tuple[Array, Callable[[Array], Array]]]
+
+
+def _by_elimination(mdp: TabularMDP, problem: Problem, kind: int, weights: Array, pi: Array) -> Any:
+    space, kept, result = new_space(mdp, problem.gamma), np.empty(pi.shape), np.empty(len(pi))
+    if not _forward(problem, kind, pi, weights, space, kept, result):
+        raise _Declined
+    if kind == BIAS:
+        is_met = (space[len(pi) + 2 :][mdp.state] > 0) & (pi.ravel()[mdp.pair] > 0)
+        if not np.abs(result).max() <= _LARGEST_BIAS * np.abs(problem.reward[is_met]).max():
+            raise _Declined
+
+    def pull_back(outer: Array) -> Array:
+        gradient = np.zeros((2, *pi.shape))
+        _backward(problem, kind, pi, outer.flatten(), space, kept, result, gradient)
+        return np.asarray(gradient[0])
+
+    return kept if kind == ACTION_VALUES else result, pull_back
+
+
+def _by_two_solves(mdp: TabularMDP, method: Method, gamma: float, kind: int, weights: Array, pi: Array) -> Any:
+    equations = equations_of(mdp, method, checked(mdp, torch.from_numpy(pi))[0].numpy(), gamma)
+    (solution,) = equations.solve((weights, True) if kind == VISITS else (equations.rewards(), False))
+    q = equations.action_values(solution) if kind == ACTION_VALUES else None
+
+    def pull_back(outer: Array) -> Array:
+        sources = outer.flatten() if q is None else gamma * (outer.ravel() @ mdp.derived(moves_of))[:-1]
+        (dual,) = equations.solve((sources, kind != VISITS))
+        if kind == VISITS:
+            gradient = gamma * equations.look_ahead(dual)
+        else:
+            gradient = equations.action_values(solution) if q is None else q.copy()
+        to_gradient(equations.pi, solution if kind == VISITS else dual, gradient)
+        return gradient
+
+    return solution if q is None else q, pull_back
+
+
 class _Quantity(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, pi: Tensor, task: tuple[TabularMDP, Problem, int, Array, Callable[[Tensor], Tensor]]
-    ) -> Tensor:
-        mdp, problem, kind, weights, ctx.by_definition = task
-        table = np.ascontiguousarray(pi.numpy())
-        space, kept = new_space(mdp, problem.gamma), np.empty(table.shape)
-        result = np.empty(len(table))
-        if not _forward(problem, kind, table, weights, space, kept, result):
-            raise _Declined
-        if kind == BIAS:
-            is_met = (space[len(table) + 2 :][mdp.state] > 0) & (table.ravel()[mdp.pair] > 0)
-            if not np.abs(result).max() <= _LARGEST_BIAS * np.abs(problem.reward[is_met]).max():
-                raise _Declined
+    def forward(ctx: Any, pi: Tensor, mdp: TabularMDP, solver: _Solver, by_definition: Any) -> Tensor:
         ctx.save_for_backward(pi)
-        ctx.found = mdp, problem, kind, table, space, kept, result
-        return torch.from_numpy(np.where(mdp.mask, kept, -np.inf) if kind == ACTION_VALUES else result.copy())
+        ctx.mdp, ctx.by_definition = mdp, by_definition
+        result, ctx.pull_back = solver(np.ascontiguousarray(pi.numpy()))
+        return torch.from_numpy(np.where(mdp.mask, result, -np.inf) if result.ndim == 2 else result.copy())
 
     @staticmethod
     @not_compiled
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None, None]:
         (pi,), higher = ctx.saved_tensors, torch.is_grad_enabled()
         check_not_vmapped()
         if higher or batched(outer):
             with torch.enable_grad():
                 pi = pi.clone()  # differentiating by pi itself would fire its hooks a second time
-                return torch.autograd.grad(ctx.by_definition(pi), pi, outer, create_graph=higher)[0], None
-        mdp, problem, kind, table, space, kept, result = ctx.found
-        gradient = np.zeros((2, *table.shape))
-        _backward(problem, kind, table, outer.numpy().flatten(), space, kept, result, gradient)
-        return torch.from_numpy(gradient[0] * mdp.mask if mdp.masked else gradient[0]), None
-
-
-_apply = unwrapped_apply(_Quantity)
+                return torch.autograd.grad(ctx.by_definition(pi), pi, outer, create_graph=higher)[0], None, None, None
+        gradient = ctx.pull_back(outer.numpy())
+        return torch.from_numpy(gradient * ctx.mdp.mask if ctx.mdp.masked else gradient), None, None, None
 
 
 def quantity(
@@ -161,16 +183,19 @@ def quantity(
     weights: Any = None,
 ) -> Tensor:
     """One of the kinds above, discounted or (γ = None) in the long run: by a kernel if it can, else `by_definition`."""
-    is_small = pi.ndim == 2 and pi.dtype == torch.float64 and len(mdp.pair) <= _MOST_OUTCOMES
-    if not is_small or not is_ordinary(mdp, pi) or isinstance(weights, Tensor):
+    route = route_for(mdp, 1.0 if gamma is None else gamma, pi, weights, long_run=gamma is None)
+    if not route.by_kernel or pi.ndim != 2 or pi.dtype != torch.float64 or (gamma or 0) > WELL_CONDITIONED:
         return by_definition(pi)
-    if gamma is None and not reaches_several_classes(mdp):
-        problem = problem_of(mdp.continuing(), 1.0, long_run=True)
-    elif gamma is not None and gamma <= WELL_CONDITIONED and method_for(mdp, gamma) is Method.ELIMINATION:
-        problem = problem_of(mdp, gamma)
+    start = mdp.table.initial if weights is None else weights[0]
+    if gamma is not None and route.method is not Method.ELIMINATION:
+        solver = partial(_by_two_solves, mdp, route.method, gamma, kind, start)
     else:
+        problem = problem_of(mdp.continuing(), 1.0, long_run=True) if gamma is None else problem_of(mdp, gamma)
+        if len(problem.roots) > 1 or mdp.derived(analyse).work > _MOST_WORK:
+            return by_definition(pi)
+        solver = partial(_by_elimination, mdp, problem, kind, start)
+    try:
+        result: Tensor = _Quantity.apply(pi, mdp, solver, by_definition)
+    except _Declined:
         return by_definition(pi)
-    if len(problem.roots) <= 1 and mdp.derived(analyse).work < _MOST_WORK:
-        with suppress(_Declined):
-            return _apply(pi, (mdp, problem, kind, mdp.table.initial if weights is None else weights[0], by_definition))
-    return by_definition(pi)
+    return result

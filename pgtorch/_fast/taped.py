@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, lane_step
+from pgtorch._runtime.compiled import IS_INTERPRETED, Array, lane_step
 from pgtorch._runtime.guards import is_not_policy
 from pgtorch._runtime.intrinsics import at
-from pgtorch._runtime.lanes import WIDTH, as_lanes, fused, interleave
+from pgtorch._runtime.lanes import WIDTH, as_lanes, fma, interleave
 from pgtorch._runtime.recording import Kernel
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.tape import Tape, play_tape
@@ -43,7 +43,7 @@ def taped_kernel(mdp: TabularMDP, tape: Tape, gamma: float, weights: Array, is_g
     outcomes = mdp.pair.astype(np.uint32), mdp.head.astype(np.uint32), gamma * mdp.table.probability
     problem = Taped(tape, *outcomes, mdp.mean_rewards, mdp.mask.astype(float), weights, gamma, is_gradient)
     space, work = np.zeros(tape.size + mdp.n_states + 1), batch * (len(tape.targets) + 10 * len(mdp.pair)) / 2
-    if batch < WIDTH or len(weights) > 1:
+    if batch < WIDTH or len(weights) > 1 or IS_INTERPRETED:
         return Kernel(_one_by_one, (problem, space), work)
     sizes = mdp.mask.size, mdp.n_states, len(space), 1, mdp.mask.size, mdp.n_states
     return Kernel(_four_at_once, (problem, Lanes(*(interleave(np.zeros((WIDTH, n))) for n in sizes))), work / 2)
@@ -62,25 +62,25 @@ def _theorem(
     for s in range(n_states):
         reward = at(bonus, s)[0] if bonus.size else 0.0
         for a in range(s * n, s * n + n):
-            reward = fused(pi[a], rewards[a], reward)
+            reward = fma(pi[a], rewards[a], reward)
         leak = at(numbers, at(tape.leaks, s)[0])
         leak[0] = 1 - problem.gamma
         leak[1] = reward
         numbers[at(tape.sources, s)[0]] = at(weights, s)[0]
     for o in range(len(problem.pair)):
-        numbers[slots[o]] = fused(pi[pair[o]], flow[o], numbers[slots[o]])
+        numbers[slots[o]] = fma(pi[pair[o]], flow[o], numbers[slots[o]])
     play_tape(tape, space, space[tape.size :], visits)
     values, metric = at(numbers, tape.size), 0.0
     for entry in range(n_states * n):
         q[entry] = rewards[entry]
     for o in range(len(problem.pair)):
-        q[pair[o]] = fused(flow[o], values[head[o]], q[pair[o]])
+        q[pair[o]] = fma(flow[o], values[head[o]], q[pair[o]])
     for s in range(n_states):
         mean = rest = 0.0
         for a in range(s * n, s * n + n):
-            mean = fused(pi[a], q[a], mean)
+            mean = fma(pi[a], q[a], mean)
         for a in range(s * n, s * n + n):  # centring twice keeps the tiny advantage of a nearly certain action
-            rest = fused(pi[a], q[a] - mean, rest)
+            rest = fma(pi[a], q[a] - mean, rest)
         weight = at(visits, s)[0] if problem.is_gradient else 1.0
         for a in range(s * n, s * n + n):
             q[a] = weight * at(problem.allowed, a)[0] * ((q[a] - mean) - rest)

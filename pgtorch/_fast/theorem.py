@@ -2,18 +2,16 @@
 
     ∂J/∂π(a|s) = visits(s) · (q(s, a) − Σ_b π(b|s) q(s, b))
 
-It declines a policy that is invalid or, with γ = 1, has zeros or leaves float64's range. A `Chain` takes those, and all
-higher derivatives.
+It declines a policy that is invalid or, with γ = 1, has zeros or leaves float64's range. The definition takes
+those, and all higher derivatives.
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from pgtorch._fast.first_order import Definition, FirstOrder, shortcut
+from pgtorch._fast.first_order import FirstOrder
 from pgtorch._runtime.compiled import Array, inner_kernel, lean_kernel, step_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
@@ -160,28 +158,51 @@ def solve(problem: Problem, space: Space, vector: Array, transposed: np.bool_) -
 
 
 @inner_kernel
-def find_visits(problem: Problem, space: Space, weights: Array) -> float:
-    """Fill `visits` from `weights`, or in the long run with d_π. Returns the metric, or NaN if time runs too long."""
-    visits, n = space.visits, len(space.visits) - 2
-    for node in range(n + 1 if problem.gamma == 1 else 0):
-        visits[node] = 1
-    if problem.gamma == 1:
-        solve(problem, space, visits, np.bool_(False))
-        for node in range(n + 1):
-            if not visits[node] < LONGEST_TIME:
-                return np.nan
-    long_run = len(problem.roots) > 0
-    for node in range(n + 2):
-        visits[node] = node == problem.roots[0] if long_run else weights[node] if node < n else 0.0
-    if not long_run:  # a root is the last of its class, and has nothing to carry forward
-        forward(problem.tree, space.factor, visits, np.bool_(True))
+def _takes_too_long(problem: Problem, space: Space) -> bool:
+    """Whether the expected time to the ground leaves the range in which underflow does no harm."""
+    times = space.visits
+    for node in range(len(times) - 1):
+        times[node] = 1
+    solve(problem, space, times, np.bool_(False))
+    is_long = False
+    for node in range(len(times) - 1):
+        is_long |= not times[node] < LONGEST_TIME
+    return is_long
+
+
+@inner_kernel
+def _find_stationary(problem: Problem, space: Space) -> None:
+    """d_π, from the visits between two visits to the root. That is the last of its class, so nothing goes forward."""
+    visits = space.visits
+    for node in range(len(visits)):
+        visits[node] = node == problem.roots[0]
     backward(problem.tree, space.factor, visits, np.bool_(True))
-    total = metric = 0.0
-    for s in range(n if long_run else 0):
+    total = 0.0
+    for s in range(len(visits) - 2):
         total += visits[s]
-    for s in range(n):
-        visits[s] = visits[s] / total if long_run else visits[s]
-        metric += visits[s] * space.values[s]
+    for s in range(len(visits) - 2):
+        visits[s] /= total
+
+
+@inner_kernel
+def _find_occupancy(problem: Problem, space: Space, weights: Array) -> None:
+    for node in range(len(space.visits)):
+        space.visits[node] = weights[node] if node < len(weights) else 0.0
+    solve(problem, space, space.visits, np.bool_(True))
+
+
+@inner_kernel
+def find_metric(problem: Problem, space: Space, weights: Array) -> float:
+    """Σ_s visits(s) r_π(s), or NaN if it declines. It leaves those `visits`: the occupancy, or in the long run d_π."""
+    if problem.gamma == 1 and _takes_too_long(problem, space):
+        return np.nan
+    if len(problem.roots):
+        _find_stationary(problem, space)
+    else:
+        _find_occupancy(problem, space, weights)
+    metric = 0.0
+    for s in range(len(weights)):
+        metric += space.visits[s] * space.values[s]
     return metric
 
 
@@ -272,7 +293,7 @@ def _evaluate(
         if member:
             clear(space)
         if factorise(problem, pi[member], bonus[member], space, root, 0.0, done):
-            found.value[member] = find_visits(problem, space, weights[member % len(weights)])
+            found.value[member] = find_metric(problem, space, weights[member % len(weights)])
         if len(found.gradient) and not math.isnan(found.value[member]):
             find_action_values(problem, space, found.gradient[member], 1.0)
             to_gradient(pi[member], space.visits, found.gradient[member])
@@ -280,19 +301,19 @@ def _evaluate(
                 found.by_bonus[member, s] = space.visits[s]
 
 
-@step_kernel
-def theorem_in_replay(
+@lean_kernel
+def all_terms(
     problem: Problem, weights: Array, allowed: Array, scale: float, is_gradient: bool, whole: Array,
     pi: Array, bonus: Array, value: Array, table: Array, visits: Array,
 ) -> bool:  # fmt: skip
-    """Fill `value`, `visits`, and `table` with the gradient or else the advantages."""
+    """Fill `value`, `visits`, and `table` with the gradient or else the advantages. Returns if it declined."""
     space = divide(problem, len(allowed), whole)
     for k in range(len(pi)):
         policy, own_bonus, q = pi[k, 0], bonus[k, 0], table[k, 0]
         clear(space)
         if not factorise(problem, policy, own_bonus, space, first_root(problem), 0.0):
             return True
-        value[k] = scale * find_visits(problem, space, weights[k % len(weights)])
+        value[k] = scale * find_metric(problem, space, weights[k % len(weights)])
         if math.isnan(value[k]):
             return True
         if len(problem.roots) and not is_gradient:
@@ -333,7 +354,7 @@ def _begin_forked(
     return space, fork[2]
 
 
-def _first_order(mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, bonus: Array, found: FirstOrder) -> None:
+def first_order(mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, bonus: Array, found: FirstOrder) -> None:
     analysis = mdp.derived(analyse)
     begun = analysis.fork and len(pi) == 1 and _begin_forked(mdp, problem, pi[0], bonus[0], analysis.fork)
 
@@ -346,8 +367,18 @@ def _first_order(mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, b
     spread(task, len(pi), analysis.work, analysis.is_tiled)
 
 
-def fused(
-    mdp: TabularMDP, pi: Tensor, entropy: float, problem: Problem, weights: Array, by_definition: Definition
-) -> Tensor:
-    """The metric for `weights` [1 or B, S], which the long run ignores."""
-    return shortcut(mdp, pi, entropy, partial(_first_order, mdp, problem, weights), by_definition)
+def advantages(mdp: TabularMDP, problem: Problem, pi: Array, bonus: Array) -> Array | None:
+    """None if it declines a policy, or if a class that is never reached has a gain of its own."""
+    analysis = mdp.derived(analyse)
+    value, table, visits = np.empty(len(pi)), np.empty(pi.shape), np.empty(pi.shape[:2])
+    constants = problem, mdp.table.initial[None], mdp.mask.astype(float), 1.0, False
+    declined = [len(problem.roots) > 1]
+
+    def task(first: int, stop: int) -> None:
+        policies, own_bonus, own_table, own_visits = (part[first:stop, None] for part in (pi, bonus, table, visits))
+        space = new_space(mdp, problem.gamma)
+        declined.append(all_terms(*constants, space, policies, own_bonus, value[first:stop], own_table, own_visits))
+
+    if not declined[0]:
+        spread(task, len(pi), analysis.work, analysis.is_tiled)
+    return None if any(declined) else table

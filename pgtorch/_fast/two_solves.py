@@ -1,8 +1,10 @@
-"""The discounted objective by the textbook's two linear solves, in NumPy, where `method_for` prefers them.
+"""The discounted objective by the textbook's two linear solves, for a dense model or one whose factor would fill in.
 
 v = r_π + γ P_π v,    ρ = d + γ P_πᵀ ρ,    ∂v̄/∂π(a|s) = ρ(s) (q(s, a) − v(s)).
 """
 
+from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,10 @@ from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.improvement import MAX_ITERATIONS
 from pgtorch.solver.iterative import RESIDUAL, pattern_of, solve_certified, try_to_solve
 from pgtorch.solver.krylov import Moves
-from pgtorch.solver.routes import Method, method_for
+from pgtorch.solver.routes import Method
 
 
-def _moves(mdp: TabularMDP) -> Any:
+def moves_of(mdp: TabularMDP) -> Any:
     """P [S·A, S + 1]."""
     table, shape = mdp.table, (mdp.mask.size, mdp.n_states + 1)
     index = np.int32 if len(mdp.pair) < 2**31 else np.int64
@@ -35,108 +37,153 @@ def _dense_moves(mdp: TabularMDP) -> Array:
     """P [S, A, S]. Where every next state is listed in order, that is the table itself."""
     n = mdp.n_states
     is_full = (np.diff(mdp.table.starts) == n).all() and (mdp.head.reshape(-1, n) == np.arange(n)).all()
-    return np.reshape(mdp.table.probability if is_full else _moves(mdp)[:, :n].toarray(), (n, -1, n))
+    return np.reshape(mdp.table.probability if is_full else moves_of(mdp)[:, :n].toarray(), (n, -1, n))
 
 
-class Solution:
-    """`values` and `q` for one policy and, given `weights`, its `visits`."""
+class Equations(ABC):
+    """v = b + γ P_π v and its transpose, for one policy."""
 
-    def __init__(self, mdp: TabularMDP, pi: Array, gamma: float, bonus: Array, weights: Array | None = None) -> None:
-        rewards, pi = mdp.mean_rewards, pi / np.einsum("sa->s", pi)[:, None]
-        paid = np.einsum("sa,sa->s", pi, rewards)
-        if len(bonus):
-            paid += bonus
-        vectors = [paid] if weights is None else [paid, weights]
-        solve = _by_dense_rows if method_for(mdp, 0.0) is Method.LAPACK else _by_sparse_rows
-        following = solve(mdp, pi, gamma, vectors)
-        self.values, self.visits = vectors[0][: len(pi)], vectors[-1][: len(pi)]
-        self.q = rewards + gamma * following.reshape(pi.shape)
+    def __init__(self, mdp: TabularMDP, pi: Array, gamma: float) -> None:
+        self.mdp, self.gamma = mdp, gamma
+        self.pi = pi / np.einsum("sa->s", pi)[:, None]
 
+    @abstractmethod
+    def solve(self, *targets: tuple[Array, bool]) -> list[Array]:
+        """The solution for each right-hand side, and whether it is transposed."""
 
-def _by_sparse_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Array]) -> Any:
-    """Solve for the values, and any visits, in place. Returns each pair's mean next value."""
-    moves = mdp.derived(_moves)
-    flows = np.repeat(gamma * pi.ravel(), np.diff(moves.indptr))
-    flows *= moves.data
-    chain = Moves(*mdp.derived(pattern_of), flows)
+    @abstractmethod
+    def look_ahead(self, values: Array) -> Array:
+        """Each pair's mean next value, [S, A]."""
 
-    def task(first: int, stop: int) -> None:
-        for k in range(first, stop):
-            vectors[k] = solve_certified(chain, np.append(vectors[k], 0.0), k == 1, 1 / (1 - gamma))
+    def rewards(self, bonus: Array | None = None) -> Array:
+        paid: Array = np.einsum("sa,sa->s", self.pi, self.mdp.mean_rewards)
+        return paid if bonus is None or not len(bonus) else paid + bonus
 
-    spread(task, len(vectors), 50 * len(flows))
-    return moves @ vectors[0]
+    def action_values(self, values: Array) -> Array:
+        return np.asarray(self.mdp.mean_rewards + self.gamma * self.look_ahead(values))
 
 
-def _by_dense_rows(mdp: TabularMDP, pi: Array, gamma: float, vectors: list[Array]) -> Any:
-    """The same for dense moves. Products go state by state, so that threads change no bit.
+class _Sparse(Equations):
+    def __init__(self, mdp: TabularMDP, pi: Array, gamma: float) -> None:
+        super().__init__(mdp, pi, gamma)
+        self.moves = mdp.derived(moves_of)
+        flows = np.repeat(gamma * self.pi.ravel(), np.diff(self.moves.indptr))
+        flows *= self.moves.data
+        self.chain = Moves(*mdp.derived(pattern_of), flows)
+
+    def solve(self, *targets: tuple[Array, bool]) -> list[Array]:
+        solutions: list[Any] = [None] * len(targets)
+
+        def task(first: int, stop: int) -> None:
+            for k in range(first, stop):
+                target, transposed = targets[k]
+                solutions[k] = solve_certified(self.chain, np.append(target, 0.0), transposed, 1 / (1 - self.gamma))[
+                    :-1
+                ]
+
+        spread(task, len(targets), 50 * len(self.chain.weights))
+        return solutions
+
+    def look_ahead(self, values: Array) -> Array:
+        return np.reshape(self.moves @ np.append(values, 0.0), self.pi.shape)
+
+
+class _Dense(Equations):
+    """Products go state by state, so that threads change no bit.
 
     A dense chain mostly mixes within a few steps, and then iterating takes a fraction of the time of LAPACK's factor.
     """
-    n = len(pi)
-    moves, shares = mdp.derived(_dense_moves), gamma * pi[:, None]
-    matrix, following = np.empty((n, 1, n)), np.empty(pi.shape)
-    chain = Moves(np.arange(n + 1) * n, np.zeros(0, np.uint32), matrix.ravel())
-    solutions: list[Any] = [None] * len(vectors)
 
-    def assemble(first: int, stop: int) -> None:
-        np.matmul(shares[first:stop], moves[first:stop], out=matrix[first:stop])
+    def __init__(self, mdp: TabularMDP, pi: Array, gamma: float) -> None:
+        super().__init__(mdp, pi, gamma)
+        self.moves = mdp.derived(_dense_moves)
+        self.matrix = np.empty((len(pi), 1, len(pi)))
+        self._by_states(gamma * self.pi[:, None], self.moves, self.matrix)
 
-    def iterate(first: int, stop: int) -> None:
-        for k in range(first, stop):
-            solutions[k] = try_to_solve(chain, vectors[k], k == 1, 1 / (1 - gamma), (n // 40, n // 80, n // 80))
+    def _by_states(self, left: Array, right: Array, product: Array) -> None:
+        def task(first: int, stop: int) -> None:
+            np.matmul(left[first:stop], right if right.ndim == 1 else right[first:stop], out=product[first:stop])
 
-    def look_ahead(first: int, stop: int) -> None:
-        np.matmul(moves[first:stop], vectors[0], out=following[first:stop])
+        with serial_blas:
+            spread(task, len(left), self.moves[0].size / 2)
 
-    with serial_blas:
-        spread(assemble, n, moves[0].size / 2)
-        spread(iterate, len(vectors), 4 * matrix.size)
-        if any(solution is None for solution in solutions):
-            factors = scipy.linalg.lu_factor((np.eye(n) - matrix[:, 0]).T, overwrite_a=True, check_finite=False)
-        for k, solution in enumerate(solutions):
-            vectors[k] = scipy.linalg.lu_solve(factors, vectors[k], 1 - k) if solution is None else solution
-        spread(look_ahead, n, moves[0].size / 2)
-    return following
+    def solve(self, *targets: tuple[Array, bool]) -> list[Array]:
+        n = len(self.pi)
+        chain = Moves(np.arange(n + 1) * n, np.zeros(0, np.uint32), self.matrix.ravel())
+        solutions: list[Any] = [None] * len(targets)
+
+        def task(first: int, stop: int) -> None:
+            for k in range(first, stop):
+                solutions[k] = try_to_solve(chain, *targets[k], 1 / (1 - self.gamma), (n // 40, n // 80, n // 80))
+
+        with serial_blas:
+            spread(task, len(targets), 4 * self.matrix.size)
+            for k, (target, transposed) in enumerate(targets):
+                if solutions[k] is None:
+                    solutions[k] = scipy.linalg.lu_solve(self._factors, target, int(not transposed))
+        return solutions
+
+    @cached_property
+    def _factors(self) -> Any:
+        return scipy.linalg.lu_factor(
+            (np.eye(len(self.pi)) - self.matrix[:, 0]).T, overwrite_a=True, check_finite=False
+        )
+
+    def look_ahead(self, values: Array) -> Array:
+        following = np.empty(self.pi.shape)
+        self._by_states(self.moves, values, following)
+        return following
+
+
+def equations_of(mdp: TabularMDP, method: Method, pi: Array, gamma: float) -> Equations:
+    return _Dense(mdp, pi, gamma) if method is Method.FULL_MATRIX else _Sparse(mdp, pi, gamma)
 
 
 def _bonus(mdp: TabularMDP, entropy: float, pi: Array) -> Array:
     return entropy_bonus(mdp, entropy, torch.from_numpy(pi)).numpy() if entropy else np.zeros(0)
 
 
-def first_order(mdp: TabularMDP, gamma: float, weights: Array, pi: Array, bonus: Array, found: FirstOrder) -> None:
-    differentiate = len(found.gradient) > 0
+def first_order(
+    mdp: TabularMDP, method: Method, gamma: float, weights: Array, pi: Array, bonus: Array, found: FirstOrder
+) -> None:
     for member, table in enumerate(checked(mdp, torch.from_numpy(pi)).numpy()):
         start = weights[member % len(weights)]
-        solution = Solution(mdp, table, gamma, bonus[member], start if differentiate else None)
-        found.value[member] = (start * solution.values).sum()
-        if differentiate:
-            found.gradient[member], found.by_bonus[member] = solution.q, solution.visits[: bonus.shape[1]]
-            to_gradient(table, solution.visits, found.gradient[member])
+        equations = equations_of(mdp, method, table, gamma)
+        targets = [(equations.rewards(bonus[member]), False), (start, True)]
+        values, *visits = equations.solve(*targets[: 2 if len(found.gradient) else 1])
+        found.value[member] = (start * values).sum()
+        if visits:
+            found.gradient[member] = equations.action_values(values)
+            found.by_bonus[member] = visits[0][: bonus.shape[1]]
+            to_gradient(table, visits[0], found.gradient[member])
 
 
-def advantages(mdp: TabularMDP, gamma: float, entropy: float, pi: Array) -> Array:
+def advantages(mdp: TabularMDP, method: Method, gamma: float, pi: Array, bonus: Array) -> Array:
     result = np.empty(pi.shape)
-    for member, table in enumerate(pi / pi.sum(-1, keepdims=True)):
-        result[member] = Solution(mdp, table, gamma, _bonus(mdp, entropy, table)).q
+    for member, table in enumerate(pi):
+        equations = equations_of(mdp, method, table, gamma)
+        result[member] = equations.action_values(*equations.solve((equations.rewards(bonus[member]), False)))
         to_gradient(table, np.ones(len(table)), result[member])
     return np.asarray(result * mdp.mask)
 
 
-def best_policy(mdp: TabularMDP, gamma: float, entropy: float) -> Array:
+def best_policy(mdp: TabularMDP, method: Method, gamma: float, entropy: float) -> Array:
     """Policy iteration, or its soft form, until no state gains more than the solver's error in that state."""
     pi, rewards = mdp.mask / mdp.mask.sum(-1, keepdims=True), mdp.table.reward
     may_cancel = rewards.min() < 0 and (rewards.max() > 0 or entropy > 0)
-    in_size, seen = mdp.paying(np.abs(rewards)), set()
+    in_size, seen = mdp.expected(np.abs(rewards)), set()
     for iteration in range(MAX_ITERATIONS):
         bonus = _bonus(mdp, entropy, pi)
-        solution = Solution(mdp, pi, gamma, bonus)
-        sizes = Solution(in_size, pi, gamma, bonus).values if may_cancel else np.abs(solution.values)
-        q = np.where(mdp.mask, solution.q, -np.inf)
+        equations = equations_of(mdp, method, pi, gamma)
+        targets = [(equations.rewards(bonus), False), ((pi * in_size).sum(-1) + (bonus if entropy else 0), False)]
+        values, *sizes = equations.solve(*targets[: 2 if may_cancel else 1])
+        q = np.where(mdp.mask, equations.action_values(values), -np.inf)
         top = q.max(-1, keepdims=True)
         greedy = np.exp((q - top) / entropy) if entropy else np.arange(mdp.n_actions) == q.argmax(-1)[:, None]
-        rise = top[:, 0] + entropy * np.log(greedy.sum(-1)) - solution.values
-        better = (rise > 10 * RESIDUAL * (sizes + entropy) + 1e-290) & ~mdp.terminal_states()
+        rise = top[:, 0] + entropy * np.log(greedy.sum(-1)) - values
+        better = (
+            rise > 10 * RESIDUAL * ((sizes[0] if sizes else np.abs(values)) + entropy) + 1e-290
+        ) & ~mdp.terminal_states()
         changed = better | bool(entropy or not iteration)  # a tie keeps its action, or it might go round for ever
         pi[changed] = greedy[changed] / greedy[changed].sum(-1, keepdims=True)
         if iteration and (not better.any() or hash(pi.tobytes()) in seen):  # only rounding brings a policy back

@@ -15,7 +15,7 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.model.entropy import entropy_bonus
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.graph import graph_of
-from pgtorch.solver.routes import system_for
+from pgtorch.solver.routes import route_for
 from pgtorch.solver.scaled import Scaled
 from pgtorch.solver.system import System
 
@@ -56,7 +56,7 @@ class Chain:
         self.mdp, self.gamma, self.entropy = mdp, gamma, entropy
         self.graph = mdp.derived(graph_of)
         model = mdp.tensors()
-        self.solver = solver or system_for(mdp, gamma, pi, *model)
+        self.solver = solver or route_for(mdp, gamma, pi, *model).system
         self.given = pi = pi.cpu() if self.solver.cpu_only else pi
         self.probability, self.reward, initial = (tensor.to(pi.device) for tensor in model)
         self.start = initial / initial.sum()

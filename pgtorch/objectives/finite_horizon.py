@@ -6,9 +6,11 @@ Its policy gradient theorem, with ρ_t(s) = γᵗ Pr(S_t = s) and q_t(s, a) = r(
 
     ∇J = Σ_{t<T} Σ_s ρ_t(s) Σ_a ∇π_t(a|s) q_t(s, a).
 
-Autograd finds that from the definition. `passes` is the same by one compiled pass each way.
+Autograd finds that from the definition. `_fast/passes.py` is the same by one compiled pass each way.
 """
 
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +19,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from pgtorch._fast.first_order import FirstOrder, is_ordinary, shortcut
-from pgtorch._fast.passes import finish, go, passes_of, place
+from pgtorch._fast.first_order import shortcut
+from pgtorch._fast.passes import Horizon
 from pgtorch._runtime.autograd import take
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.memory import memory_limit
-from pgtorch._runtime.threads import spread
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.model.arrays import Numbers, plain_array, shaped
 from pgtorch.model.checks import as_policy, checked, in_form_of, plain_policies
@@ -33,6 +34,7 @@ from pgtorch.model.weights import Weights, check_weights, fixed_weights, is_stat
 from pgtorch.objectives.chain import add_up, normalised
 from pgtorch.objectives.protocol import Optimum, Returns
 from pgtorch.objectives.replayed import ADVANTAGES, GRADIENT, OCCUPANCY, replayed
+from pgtorch.solver.routes import Route
 
 MAX_TIME_LIMIT = 10_000_000
 
@@ -74,34 +76,39 @@ class FiniteHorizon:
             own = torch.as_tensor(weights if len(weights) == 1 else weights[members], device=values.device)
             return in_form_of(pi, (own * values).sum(-1).reshape(self.returns().batch(pi)))
 
-        if not is_ordinary(mdp, pi) or isinstance(weights, Tensor) or isinstance(final, Tensor):
+        if not self._route(mdp, pi, weights, final).by_kernel:
             return by_definition(pi)
-
-        def by_theorem(policies: Array, bonus: Array, found: FirstOrder) -> None:
-            tables = plain_policies(mdp, torch.from_numpy(policies)).unflatten(0, (-1, self._tables)).numpy()
-            value, gradient, occupancy = self._by_passes(
-                mdp, tables, bonus, weights, final, True, len(found.gradient) > 0
-            )
-            found.value[:] = value
-            if len(found.gradient):
-                found.gradient[:] = (gradient / tables.sum(-1, keepdims=True)).reshape(policies.shape)
-                found.by_bonus[:] = occupancy.reshape(bonus.shape) if bonus.size else 0
-
-        return shortcut(mdp, pi, self.entropy, by_theorem, by_definition, axes=3 if self.timed else 2)
+        kernel = Horizon(mdp, self.gamma, self.time_limit, self._tables, weights, final).first_order
+        return shortcut(mdp, pi, self.entropy, kernel, by_definition, axes=3 if self.timed else 2)
 
     def first_values(self, mdp: TabularMDP, pi: Tensor, final: Array | Tensor) -> Tensor:
         """v_0 [B, S] for `pi` [B, T or 1, S, A]."""
-        probability, reward, initial = (tensor.to(pi.device) for tensor in mdp.tensors())
-        pi, probability = normalised(mdp, pi, probability)
-        flows = (take(pi.flatten(-2), mdp.pair) * probability).unbind(1)
+        return deque(self._backwards(mdp, pi, final), 1)[0][1]
+
+    def _backwards(self, mdp: TabularMDP, pi: Tensor, final: Array | Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """q_t and v_t, from the last step to the first."""
+        pi, probability = normalised(mdp, pi, mdp.tensors()[0].to(pi.device))
         bonuses = (entropy_bonus(mdp, self.entropy, pi) if self.entropy else pi.new_zeros(1, self._tables, 1)).unbind(1)
+        tables = pi.unbind(1)
+        back_up = self._backup(mdp, probability)
         values = torch.as_tensor(final, device=pi.device).double().expand(len(pi), -1)
         for t in reversed(range(self.time_limit)):
-            restart = values @ initial[:, None] / initial.sum() if mdp.restarts else values.new_zeros(len(pi), 1)
-            following = torch.cat([values, restart], -1)
-            q = reward + self.gamma * take(following, mdp.head)
-            values = add_up(flows[t % self._tables] * q, mdp.state, mdp.n_states) + bonuses[t % self._tables]
-        return values
+            q = back_up(values)
+            values = (tables[t % self._tables] * q).sum(-1) + bonuses[t % self._tables]
+            yield q, values
+
+    def _backup(self, mdp: TabularMDP, probability: Tensor) -> Callable[[Tensor], Tensor]:
+        """The function from v_{t+1} [B, S] to q_t = E[r + γ v_{t+1}(next state)]."""
+        reward, initial = mdp.tensors()[1].to(probability.device), mdp.initial.to(probability.device)
+
+        def back_up(values: Tensor) -> Tensor:
+            restart = values @ initial[:, None] if mdp.restarts else values.new_zeros(len(values), 1)
+            following = take(torch.cat([values, restart], -1), mdp.head)
+            return add_up(probability * (reward + self.gamma * following), mdp.pair, mdp.mask.size).view(
+                -1, *mdp.mask.shape
+            )
+
+        return back_up
 
     @not_compiled
     @replayed(ADVANTAGES)
@@ -117,15 +124,13 @@ class FiniteHorizon:
     def optimum(self, mdp: TabularMDP) -> Optimum:
         """Backward induction."""
         self._check_size(mdp, 2 * mdp.n_states * mdp.n_actions)
-        probability, reward, initial = (tensor.cpu() for tensor in mdp.tensors())
-        probability = normalised(mdp, mdp.allowed.double(), probability)[1]
-        values, tables, allowed = torch.as_tensor(self._final(mdp)).cpu().double(), [], mdp.allowed
+        allowed = mdp.allowed
+        back_up = self._backup(mdp, normalised(mdp, allowed.double(), mdp.tensors()[0].cpu())[1])
+        values = torch.as_tensor(self._final(mdp)).cpu().double()
         weights = entropy_weights(mdp, self.entropy, allowed.double())
+        tables = []
         for _ in range(self.time_limit):
-            restart = values @ initial / initial.sum() if mdp.restarts else values.new_zeros(())
-            following = take(torch.cat([values, restart[None]]), mdp.head)
-            q = add_up(probability * (reward + self.gamma * following), mdp.pair, allowed.numel()).view_as(allowed)
-            q = torch.where(allowed, q, -torch.inf)
+            q = torch.where(allowed, back_up(values[None])[0], -torch.inf)
             values, actions = q.max(-1)
             if self.entropy:
                 logits = (q - values[:, None]) / self.entropy
@@ -156,34 +161,39 @@ class FiniteHorizon:
     def _problem(self, mdp: TabularMDP, pi: Tensor) -> tuple[Tensor, Array | Tensor, Array | Tensor]:
         """The checked policy, weights and final values."""
         pi = as_policy(mdp, pi)
-        self._check_size(mdp, 8 * len(mdp.pair) if self.timed or not is_ordinary(mdp, pi) else 3 * mdp.n_states)
+        is_lean = not self.timed and self._route(mdp, pi).by_kernel
+        self._check_size(mdp, 3 * mdp.n_states if is_lean else 8 * len(mdp.pair))
         return pi, fixed_weights(mdp, self.weights, self.returns().batch(pi)), self._final(mdp)
 
-    def _terms(self, mdp: TabularMDP, pi: Tensor) -> tuple[Array, Array]:
-        """The advantages and the occupancy."""
+    def _route(self, mdp: TabularMDP, *inputs: Any) -> Route:
+        return self.returns().route(mdp, *inputs)
+
+    @torch.no_grad()
+    def _terms(self, mdp: TabularMDP, pi: Tensor) -> tuple[Tensor, Tensor]:
+        """The advantages [B, K, S, A] and the occupancy [B, K, S], for K tables."""
+        mdp = mdp.snapshot()
         pi, weights, final = self._problem(mdp, pi)
+        weights, final = plain_array(weights), plain_array(final)
         tables = plain_policies(mdp, pi).unflatten(0, (-1, self._tables))
-        bonus = entropy_bonus(mdp, self.entropy, tables / tables.sum(-1, True)).numpy()
-        return self._by_passes(
-            mdp.snapshot(), tables.numpy(), bonus, plain_array(weights), plain_array(final), False, True
-        )[1:]
+        tables = tables / tables.sum(-1, True)
+        if self._route(mdp, tables).by_kernel:
+            horizon = Horizon(mdp, self.gamma, self.time_limit, self._tables, weights, final)
+            _, advantages, occupancy = horizon.terms(tables.numpy(), entropy_bonus(mdp, self.entropy, tables).numpy())
+            return torch.from_numpy(advantages), torch.from_numpy(occupancy)
+        q = torch.stack([q for q, _ in self._backwards(mdp, tables, final)][::-1], 1)
+        visits = torch.stack(list(self._forwards(mdp, tables, torch.from_numpy(weights))), 1)
+        if not self.timed:
+            weighted = (visits[..., None] * q).sum(1, True)
+            visits = visits.sum(1, True)
+            q = torch.where(visits[..., None] > 0, weighted / visits[..., None], q[:, :1])
+        q = q - q.gather(-1, tables.argmax(-1, True))  # which keeps the tiny advantage of a nearly certain action
+        return (q - (tables * q).sum(-1, True)) * mdp.allowed, visits
 
-    def _by_passes(
-        self, mdp: TabularMDP, pi: Array, bonus: Array, weights: Array, final: Array, is_gradient: bool, both_ways: bool
-    ) -> tuple[Array, Array, Array]:
-        """For `pi` [B, K, S, A]: the values, the gradients or else the advantages, and the occupancies."""
-        passes, pi = passes_of(mdp, self.gamma, self.time_limit, self._tables, final), pi / pi.sum(-1, keepdims=True)
-        value, table, occupancy = np.empty(len(pi)), np.empty(pi.shape), np.empty(pi.shape[:-1])
-
-        def task(first: int, stop: int) -> None:
-            for direction in range(first, stop):
-                go(passes, direction == 1)
-
-        for member, tables in enumerate(pi):
-            start = weights[member % len(weights)]
-            place(passes, tables, bonus[member].reshape(self._tables, bonus[member].size // self._tables), start)
-            spread(task, 1 + both_ways, 0.5 * self.time_limit * len(mdp.pair))
-            value[member] = (start * passes.values[0, :-1]).sum()
-            if both_ways:
-                finish(passes, tables, is_gradient, table[member], occupancy[member])
-        return value, table, occupancy
+    def _forwards(self, mdp: TabularMDP, pi: Tensor, weights: Tensor) -> Iterator[Tensor]:
+        """ρ_t [B, S], from the first step to the last."""
+        visits, probability = weights.expand(len(pi), -1), torch.from_numpy(mdp.table.probability)
+        for t in range(self.time_limit):
+            yield visits
+            flows = self.gamma * take((visits[..., None] * pi[:, t % self._tables]).flatten(1), mdp.pair) * probability
+            arriving = add_up(flows, mdp.head, mdp.n_states + 1)
+            visits = arriving[:, :-1] + mdp.restarts * arriving[:, -1:] * mdp.initial

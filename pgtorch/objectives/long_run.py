@@ -7,21 +7,20 @@ Its policy gradient theorem, with the differential action values q_π(s, a) = r(
     ∇r̄_π = Σ_s d_π(s) Σ_a ∇π(a|s) q_π(s, a).
 
 Here h_π is the differential state value. The theorem includes the change in d_π, and holds where one closed class is
-reached. Autograd differentiates the definition, which covers the choice between several classes too. `to_gradient` in
-`fused.py` is the theorem in one compiled call.
+reached. Autograd differentiates the definition, which covers the choice between several classes too. On a route with a
+kernel, `_fast` gives the theorem's terms without it.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pgtorch._fast.first_order import is_ordinary
+from pgtorch._fast import metrics as fast
 from pgtorch._fast.quantities import VISITS, quantity
-from pgtorch._fast.theorem import fused, problem_of
 from pgtorch._runtime.autograd import gathered, take
 from pgtorch._runtime.compiled import Array
 from pgtorch.model.checks import checked, plain_policies, restore_batch
@@ -31,7 +30,7 @@ from pgtorch.objectives.discounted import Discounted
 from pgtorch.objectives.iteration import iterate, iterate_softly
 from pgtorch.objectives.protocol import Returns
 from pgtorch.objectives.undiscounted import UndiscountedChain
-from pgtorch.solver.graph import reaches_several_classes
+from pgtorch.solver.routes import route_for
 from pgtorch.solver.scaled import Scaled
 
 
@@ -45,16 +44,18 @@ class LongRun:
     def chain(self, mdp: TabularMDP, pi: Tensor) -> "LongRunChain":
         return LongRunChain(mdp, pi, self.entropy).anchored()
 
-    def __call__(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
-        def by_definition(pi: Tensor, _: Any = None) -> Tensor:
-            chain = LongRunChain(mdp, checked(mdp, pi), self.entropy)
-            return restore_batch(pi, (chain.distribution() * chain.rewards()).sum(-1))
+    def definition(self, mdp: TabularMDP, pi: Tensor, _: Any = None) -> Tensor:
+        """Σ_s d_π(s) r_π(s)."""
+        chain = LongRunChain(mdp, checked(mdp, pi), self.entropy)
+        return restore_batch(pi, (chain.distribution() * chain.rewards()).sum(-1))
 
-        if is_ordinary(mdp, pi) and not reaches_several_classes(mdp):
-            problem = problem_of(mdp.continuing(), 1.0, long_run=True)
-            rate = fused(mdp, pi, self.entropy, problem, mdp.table.initial[None], by_definition)
+    def __call__(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        route = route_for(mdp, 1.0, pi, long_run=True)
+        if route.by_kernel:
+            task = fast.Task(mdp.continuing(), route, 1.0, self.entropy, long_run=True)
+            rate = fast.value(task, pi, mdp.table.initial[None], partial(self.definition, mdp))
         else:
-            rate = by_definition(pi)
+            rate = self.definition(mdp, pi)
         return rate if self.scale == 1 else rate * self.scale
 
     def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
@@ -65,7 +66,12 @@ class LongRun:
         return shares if self.scale == 1 else shares * self.scale
 
     def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
-        return restore_batch(pi, self.chain(mdp, plain_policies(mdp, pi)).advantages())
+        mdp = mdp.snapshot()
+        policies = plain_policies(mdp, pi)
+        route = route_for(mdp, 1.0, policies, long_run=True)
+        task = fast.Task(mdp.continuing(), route, 1.0, self.entropy, long_run=True)
+        found = fast.advantages(task, policies) if route.by_kernel else None
+        return restore_batch(pi, self.chain(mdp, policies).advantages() if found is None else found)
 
     def returns(self) -> Returns:
         return Returns(entropy=self.entropy, long_run=True, scale=self.scale)

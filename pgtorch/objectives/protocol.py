@@ -21,6 +21,7 @@ from pgtorch.errors import InputError
 from pgtorch.model.checks import as_policy, check_mdp
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.weights import Weights
+from pgtorch.solver.routes import Route, route_for
 
 Objective: TypeAlias = Callable[[Any, Tensor], Tensor]
 
@@ -58,6 +59,10 @@ class Returns:
                 "if there is one for each step, as in an optimum, or timed=False if they are a batch of policies."
             )
         return pi.shape[: -3 if self.timed else -2]
+
+    def route(self, mdp: TabularMDP, *inputs: Any) -> Route:
+        """How a built-in metric with these returns is computed."""
+        return route_for(mdp, self.gamma, *inputs, long_run=self.long_run, limited=bool(self.time_limit))
 
     def task(self, mdp: TabularMDP) -> TabularMDP:
         return mdp.continuing() if self.long_run else mdp

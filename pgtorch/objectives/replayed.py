@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pgtorch._fast.passes import passes_in_replay, passes_of
 from pgtorch._fast.taped import taped_kernel
-from pgtorch._fast.theorem import new_space, problem_of, theorem_in_replay
+from pgtorch._fast.theorem import all_terms, new_space, problem_of
 from pgtorch._runtime.autograd import transformed, with_gradient
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.recording import CannotReplay, Kernel, is_recording, primitive, refuse_replay
@@ -21,9 +21,8 @@ from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.weights import fixed_weights
 from pgtorch.objectives.protocol import Returns
 from pgtorch.solver import WELL_CONDITIONED
-from pgtorch.solver.graph import always_ends, reaches_several_classes
 from pgtorch.solver.ordering import analyse
-from pgtorch.solver.routes import Method, method_for
+from pgtorch.solver.routes import Method
 from pgtorch.solver.tape import tape_of
 
 GRADIENT, ADVANTAGES, OCCUPANCY = range(3)
@@ -81,22 +80,22 @@ def _record(method: Callable[[Tensor], Tensor], wanted: int, mdp: TabularMDP, pi
 
 def _kernel(mdp: TabularMDP, returns: Returns, weights: Array, is_gradient: bool, shape: torch.Size) -> Kernel:
     gamma, task = returns.gamma, returns.task(mdp)
-    if returns.time_limit:
+    route = returns.route(mdp)
+    if not route.by_kernel:
+        raise CannotReplay(route.reason)
+    if route.method is Method.BACKWARD_INDUCTION:
         final = (
             np.zeros(mdp.n_states) if returns.final_values is None else as_array("final_values", returns.final_values)
         )
-        passes = passes_of(mdp, gamma, returns.time_limit, shape[1], final)
-        return Kernel(
-            passes_in_replay, (passes, weights, is_gradient), 2 * shape[0] * returns.time_limit * len(mdp.pair)
-        )
-    if method_for(mdp, gamma) is not Method.ELIMINATION or mdp.derived(analyse).is_tiled:
+        steps = returns.time_limit or 1
+        passes = passes_of(mdp, gamma, steps, shape[1], final)
+        return Kernel(passes_in_replay, (passes, weights, is_gradient), 2 * shape[0] * steps * len(mdp.pair))
+    if route.method is not Method.ELIMINATION or mdp.derived(analyse).is_tiled:
         raise CannotReplay("the MDP is so large that its solve takes nearly all the time")
     if gamma <= WELL_CONDITIONED and not task.restarts and (tape := mdp.derived(tape_of)):
         return taped_kernel(mdp, tape, gamma, weights, is_gradient, shape[0])
-    if gamma == 1 and not returns.long_run and (mdp.restarts or not mdp.derived(always_ends)):
-        raise CannotReplay("with gamma = 1, some states never terminate")
     problem = problem_of(task, gamma, returns.long_run)
-    if returns.long_run and (reaches_several_classes(mdp) or (len(problem.roots) > 1 and not is_gradient)):
+    if len(problem.roots) > 1 and not is_gradient:
         raise CannotReplay("the chain has several closed classes")
     constants = problem, weights, mdp.mask.astype(float), returns.scale, is_gradient, new_space(mdp, gamma)
-    return Kernel(theorem_in_replay, constants, shape[0] * mdp.derived(analyse).work)
+    return Kernel(all_terms, constants, shape[0] * mdp.derived(analyse).work)

@@ -80,10 +80,9 @@ class Total(Discounted):
     def chain(self, mdp: TabularMDP, pi: Tensor) -> TotalChain:
         return TotalChain(mdp, pi, 1.0, self.entropy)
 
-    def __call__(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+    def definition(self, mdp: TabularMDP, pi: Tensor, weights: Any) -> Tensor:
         chain = self.chain(mdp, checked(mdp, pi))
-        weights = torch.as_tensor(fixed_weights(mdp, self.weights, pi.shape[:-2]), device=chain.pi.device)
-        weights = weights.expand(len(chain.pi), -1)
+        weights = torch.as_tensor(weights, device=chain.pi.device).expand(len(chain.pi), -1)
         values = chain.values(needed=weights > 0)[:, :-1]
         weights = freeze_zeros(weights, chain.undefined[:, :-1] | values.isinf())
         values = torch.where((weights == 0) & values.isinf(), 0, values)

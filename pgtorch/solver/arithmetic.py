@@ -11,9 +11,9 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from pgtorch._runtime.compiled import OPTIONS, Array, Pointer, inner_kernel, step_kernel
+from pgtorch._runtime.compiled import Array, Pointer, inner_kernel, options, step_kernel
 from pgtorch._runtime.intrinsics import at, gemm, zero
-from pgtorch._runtime.lanes import WIDTH, fused, load, store
+from pgtorch._runtime.lanes import WIDTH, fma, load, store
 
 _BITS = 512
 _STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)
@@ -64,10 +64,12 @@ def _operation(plain: Callable[..., Any], wide: Callable[..., Any], *liberties: 
     """One name for both. The first argument decides: a number of that kind, or a pointer to one."""
 
     def operation(*arguments: Any) -> Any:
-        raise TypeError("this exists only inside kernels")
+        """As it runs without Numba."""
+        first = arguments[0].numbers if hasattr(arguments[0], "numbers") else arguments[0]
+        return (wide if np.iscomplexobj(first) else plain)(*arguments)
 
-    def offer(kind: Any, function: Callable[..., Any], **options: Any) -> None:
-        define = overload(operation, strict=False, jit_options=OPTIONS | options)
+    def offer(kind: Any, function: Callable[..., Any], **own: Any) -> None:
+        define = overload(operation, strict=False, jit_options=options() | own)
         define(lambda *given: function if given[0] in (kind, types.CPointer(kind)) else None)
 
     offer(types.float64, plain, fastmath={"contract", *liberties}, forceinline=True)
@@ -103,7 +105,7 @@ def dot(a: Pointer, b: Pointer, n: int) -> Any:
 def _lane_sums(c: Pointer, a: Pointer, b: Pointer, inner: int, steps: tuple[int, int]) -> Any:
     sums = load(c)
     for k in range(inner):
-        sums = fused(a[k * steps[0]], load(at(b, k * steps[1])), sums)
+        sums = fma(a[k * steps[0]], load(at(b, k * steps[1])), sums)
     return sums
 
 

@@ -30,17 +30,17 @@ def eliminate(tree: Tree, factor: Array, scratch: Array, first: int | np.int64, 
     """
     for f in range(first, stop):
         front = tree.fronts[f]
-        k, m = front.pivots, front.size
+        k, m = front.pivots, front.width
         rows, columns = at(factor, front.panel), at(factor, tree.half + front.panel)
         _eliminate_pivots(rows, columns, k, m)
         parent, above, r = tree.fronts[front.parent], at(tree.above, front.nodes + k), m - k
         panels = at(factor, parent.panel), at(factor, tree.half + parent.panel), at(scratch, parent.block)
         rest = at(scratch, front.block), at(columns, k), at(rows, k)
         if k == 1 and tree.fronts[f - 1].parent != f:  # most fronts: one pivot and no child, so they need no scratch
-            _hand_up(rest, True, r, above, panels, parent.pivots, parent.size)
+            _hand_up(rest, True, r, above, panels, parent.pivots, parent.width)
             continue
         multiply_add(rest[0], rest[1], rest[2], (r - 1, r, k), (r, m), True)
-        _hand_up(rest, False, r, above, panels, parent.pivots, parent.size)
+        _hand_up(rest, False, r, above, panels, parent.pivots, parent.width)
         for entry in range(r * r):
             rest[0][entry] = zero(rows)
 
@@ -92,7 +92,7 @@ def forward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.bool
     """Carry b (or c, if transposed) to later nodes. For values this leaves b_i / p_i: the reward until one."""
     for f in range(len(tree.fronts) - 1):
         front = tree.fronts[f]
-        nodes, m = at(tree.nodes, front.nodes), front.size
+        nodes, m = at(tree.nodes, front.nodes), front.width
         for i in range(front.pivots):
             row = at(factor, front.panel + i * m)
             if not transposed:
@@ -107,7 +107,7 @@ def backward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.boo
     """After `forward`, finish the values (or the visits, if transposed), last node first."""
     for f in range(len(tree.fronts) - 2, -1, -1):
         front = tree.fronts[f]
-        nodes, m = at(tree.nodes, front.nodes), front.size
+        nodes, m = at(tree.nodes, front.nodes), front.width
         for i in range(front.pivots - 1, -1, -1):
             row = at(factor, front.panel + i * m)
             links, result = at(row, tree.half if transposed else 0), vector[nodes[i]]
@@ -125,10 +125,10 @@ def differences(tree: Tree, factor: Array, carried: Array, result: Array, scratc
     scratch[tree.fronts[-1].square] = 0
     for f in range(len(tree.fronts) - 2, -1, -1):
         front, parent = tree.fronts[f], tree.fronts[tree.fronts[f].parent]
-        k, m, nodes, above = (front.pivots, front.size, at(tree.nodes, front.nodes), at(tree.above, front.nodes))
+        k, m, nodes, above = (front.pivots, front.width, at(tree.nodes, front.nodes), at(tree.above, front.nodes))
         q, e = at(factor, front.panel), at(scratch, front.square)
         for a in range(k, m):
-            source = at(scratch, parent.square + above[a] * parent.size)
+            source = at(scratch, parent.square + above[a] * parent.width)
             for b in range(k, m):
                 e[a * m + b] = source[above[b]]
         for i in range(k):
@@ -186,7 +186,7 @@ def absorb_flows(tree: Tree, factor: Array, flows: Array, vector: Array, scratch
     """
     for f in range(len(tree.fronts) - 1):
         front, parent = tree.fronts[f], tree.fronts[tree.fronts[f].parent]
-        k, m, nodes, above = (front.pivots, front.size, at(tree.nodes, front.nodes), at(tree.above, front.nodes))
+        k, m, nodes, above = (front.pivots, front.width, at(tree.nodes, front.nodes), at(tree.above, front.nodes))
         g = at(scratch, front.square)
         for i in range(k):
             net, after = at(flows, front.panel + i * m), i + 1
@@ -196,7 +196,7 @@ def absorb_flows(tree: Tree, factor: Array, flows: Array, vector: Array, scratch
             shares, shape = at(factor, front.panel + i * m + after), (m - after, m - after, 1)
             multiply_add(at(g, after * m + after), shares, at(net, after), shape, (m, m), True)
         for a in range(k, m):
-            target = at(scratch, parent.square + above[a] * parent.size)
+            target = at(scratch, parent.square + above[a] * parent.width)
             for b in range(k, m):
                 target[above[b]] = add(target[above[b]], g[a * m + b])
         for entry in range(m * m):

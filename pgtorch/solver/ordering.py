@@ -21,7 +21,9 @@ from pgtorch.solver.graph import adjacency, graph_of
 
 # `nodes`, `panel`, `block` and `square` are offsets: into the node lists, into each half of the factor
 # (pivots × size), and into two kinds of scratch space (rest × rest, size × size).
-_FRONT = np.dtype([(name, np.int64) for name in ("pivots", "size", "parent", "nodes", "panel", "block", "square")])
+_FRONT = np.dtype(
+    (np.record, [(name, np.int64) for name in ("pivots", "width", "parent", "nodes", "panel", "block", "square")])
+)
 _FORK_FROM = 2_000_000  # nanoseconds of elimination, from which a second thread pays
 
 
@@ -62,12 +64,12 @@ def analyse(mdp: TabularMDP) -> Analysis:
     fronts, front_of = _fronts(top, parent, count)
     n_nodes, half = int(fronts["nodes"][-1]) + 1, int(fronts["panel"][-1])
     block_space, square_space = _lay_out_scratch(fronts)
-    work = 10 * len(tail) + 4 * half + 0.05 * np.dot(fronts["pivots"], fronts["size"] ** 2.0)
+    work = 10 * len(tail) + 4 * half + 0.05 * np.dot(fronts["pivots"], fronts["width"] ** 2.0)
     first, last = _best_subtree(fronts) if work > _FORK_FROM else (0, 0)
     fork = (0, first, last) if first else None
     if fork:  # the subtree gets scratch of its own
         fronts["block"][first : last + 1] += block_space
-        block_space = int((fronts["block"] + (fronts["size"] - fronts["pivots"]) ** 2).max())
+        block_space = int((fronts["block"] + (fronts["width"] - fronts["pivots"]) ** 2).max())
     check_memory(mdp, 8 * (3 * half + block_space + square_space))
     ranked, above = _front_nodes(links.indptr, links.indices, order, rank, fronts, front_of, n_nodes)
     slots = _slots(rank[tail], rank[head], fronts, front_of, ranked, half)
@@ -77,7 +79,7 @@ def analyse(mdp: TabularMDP) -> Analysis:
 
 def is_tiled(tree: Tree) -> bool:
     """Whether a front is wide enough for a `LARGE_PRODUCT`. One of size m has none above m³ / 4."""
-    return int(tree.fronts["size"].max()) ** 3 >= 4 * LARGE_PRODUCT
+    return int(tree.fronts["width"].max()) ** 3 >= 4 * LARGE_PRODUCT
 
 
 def _dense_bytes(size: int) -> int:
@@ -213,10 +215,10 @@ def _fronts(top: Array, parent: Array, count: Array) -> tuple[Array, Array]:
     """The fronts, in the order of their last pivots, and the front of each turn once pivots are sorted by them."""
     lasts, front_of, pivots = np.unique(top, return_inverse=True, return_counts=True)
     fronts, front_of = np.zeros(len(lasts) + 1, _FRONT), np.append(front_of, len(lasts))
-    fronts["pivots"][:-1], fronts["size"] = pivots, np.append(pivots + count[lasts], 0) + 1
+    fronts["pivots"][:-1], fronts["width"] = pivots, np.append(pivots + count[lasts], 0) + 1
     fronts["parent"] = np.append(front_of[parent[lasts]], len(lasts))
-    fronts["nodes"][1:] = fronts["size"][:-1].cumsum()
-    fronts["panel"][1:] = (pivots * fronts["size"][:-1]).cumsum()
+    fronts["nodes"][1:] = fronts["width"][:-1].cumsum()
+    fronts["panel"][1:] = (pivots * fronts["width"][:-1]).cumsum()
     return fronts, np.sort(front_of)
 
 
@@ -233,8 +235,8 @@ def _lay_out_scratch(fronts: Array) -> tuple[int, int]:
             if first_child[g] == f:
                 front, s = fronts[g], side[g]
                 front.block, front.square = top[s], top[2 + s]
-                top[s] += (front.size - front.pivots) ** 2
-                top[2 + s] += front.size**2
+                top[s] += (front.width - front.pivots) ** 2
+                top[2 + s] += front.width**2
                 peak[s], peak[2 + s] = max(peak[s], top[s]), max(peak[2 + s], top[2 + s])
         top[side[f]], top[2 + side[f]] = fronts[f].block, fronts[f].square
     for f in range(n):
@@ -251,7 +253,7 @@ def _best_subtree(fronts: Array) -> tuple[int, int]:
     best, most = 0, _FORK_FROM / 4
     for f in range(n - 1):
         front = fronts[f]
-        before[f + 1] = before[f] + _cost(front.pivots, front.size - front.pivots)
+        before[f + 1] = before[f] + _cost(front.pivots, front.width - front.pivots)
         first[front.parent] = min(first[front.parent], first[f])
         saved = min(before[first[f]], before[f] - before[first[f]])
         if saved > most:
@@ -281,7 +283,7 @@ def _front_nodes(
                 f = up
     for f in range(len(fronts)):
         place = fronts[f].nodes + filled[f]
-        nodes[place], above[place] = n, fronts[fronts[f].parent].size - 1
+        nodes[place], above[place] = n, fronts[fronts[f].parent].width - 1
     return nodes, above
 
 
@@ -292,10 +294,10 @@ def _slots(tails: Array, heads: Array, fronts: Array, front_of: Array, nodes: Ar
     for link in range(len(tails)):
         early, late = min(tails[link], heads[link]), max(tails[link], heads[link])
         front = fronts[front_of[early]]
-        low, high = 0, front.size - 1
+        low, high = 0, front.width - 1
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if nodes[front.nodes + middle] < late else (low, middle)
-        row = front.panel + (early - np.int64(nodes[front.nodes])) * front.size
+        row = front.panel + (early - np.int64(nodes[front.nodes])) * front.width
         slots[link] = row + low + (half if tails[link] > early else 0)
     return slots

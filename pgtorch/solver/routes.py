@@ -1,10 +1,15 @@
-"""Which method solves a problem. Users never choose.
+"""The one choice of how a quantity is computed. Users never choose, and every route gives the same answer.
 
-State reduction is right wherever L may be ill conditioned, or its factor stays sparse. Otherwise LAPACK takes a dense
-model, and an iteration one whose factor would fill in.
+State reduction is right wherever L may be ill conditioned, or its factor stays sparse. Otherwise a dense model is
+solved as a full matrix, and one whose factor would fill in by iteration. On any of those, a kernel of `_fast` may give
+a value with its first derivative, in place of autograd on the definition.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -12,9 +17,11 @@ from scipy.sparse.csgraph import breadth_first_order
 from torch import Tensor
 
 from pgtorch._runtime.autograd import transformed
+from pgtorch._runtime.compiled import IS_FAST
 from pgtorch.model.mdp import TabularMDP, of_links
 from pgtorch.solver import WELL_CONDITIONED
 from pgtorch.solver.dense import MAX_STATES, DenseSystem
+from pgtorch.solver.graph import always_ends, reaches_several_classes
 from pgtorch.solver.iterative import IterativeSystem
 from pgtorch.solver.lapack import LapackSystem
 from pgtorch.solver.sparse import SparseSystem
@@ -25,23 +32,83 @@ _PRODUCTS = 200  # of the matrix with a vector, in two typical iterative solves
 
 
 class Method(Enum):
-    ELIMINATION, LAPACK, ITERATION = range(3)
+    """How the linear equations are solved."""
+
+    ELIMINATION = "sparse state reduction"
+    FULL_MATRIX = "two solves on the full matrix"
+    ITERATION = "certified iteration"
+    TORCH_INVERSE = "an inverse in PyTorch"
+    TORCH_ELIMINATION = "state reduction in PyTorch"
+    BACKWARD_INDUCTION = "backward induction"
 
 
-def method_for(mdp: TabularMDP, gamma: float) -> Method:
-    """For plain tensors on the CPU."""
-    if mdp.n_states <= _SMALL or gamma > WELL_CONDITIONED or mdp.restarts:
-        return Method.ELIMINATION
+_SYSTEMS: dict[Method, type[System]] = {
+    Method.ELIMINATION: SparseSystem,
+    Method.FULL_MATRIX: SparseSystem,
+    Method.ITERATION: IterativeSystem,
+    Method.TORCH_INVERSE: LapackSystem,
+    Method.TORCH_ELIMINATION: DenseSystem,
+}
+
+
+class Route(NamedTuple):
+    method: Method
+    by_kernel: bool  # or else by the definition
+    reason: str
+
+    @property
+    def system(self) -> type[System]:
+        return _SYSTEMS[self.method]
+
+    def __str__(self) -> str:
+        return f"{self.method.value}, by {'a kernel' if self.by_kernel else 'the definition'}: {self.reason}"
+
+
+_forced: ContextVar[Method | None] = ContextVar("forced", default=None)
+
+
+@contextmanager
+def forcing(method: Method) -> Iterator[None]:
+    """For tests: take this method for plain tensors wherever it is valid."""
+    token = _forced.set(method)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def route_for(mdp: TabularMDP, gamma: float, *inputs: Any, long_run: bool = False, limited: bool = False) -> Route:
+    """The route for a discount, for the `long_run`, or for a `limited` time. The first of `inputs` is the policy."""
+    tensors = [given for given in inputs if isinstance(given, Tensor)]
+    is_transformed, is_elsewhere = any(map(transformed, tensors)), bool(tensors) and not tensors[0].is_cpu
+    if limited:
+        method, reason = Method.BACKWARD_INDUCTION, "there is a time limit"
+    elif is_transformed or (is_elsewhere and mdp.n_states <= MAX_STATES):
+        method = Method.TORCH_INVERSE if gamma <= WELL_CONDITIONED else Method.TORCH_ELIMINATION
+        return Route(method, False, "torch.func, forward mode or another device needs plain PyTorch")
+    else:
+        method, reason = _by_shape(mdp, gamma)
+    if is_transformed or is_elsewhere or mdp.live or len(tensors) > 1:
+        return Route(method, False, f"{reason}, and more than a first derivative by the policy may be wanted")
+    if long_run and reaches_several_classes(mdp):
+        return Route(method, False, "several closed classes can be reached")
+    if gamma == 1 and not long_run and not limited and (mdp.restarts or not mdp.derived(always_ends)):
+        return Route(method, False, "with gamma = 1, some states never terminate")
+    return Route(method, IS_FAST, reason if IS_FAST else f"{reason}, and the kernels are switched off")
+
+
+def _by_shape(mdp: TabularMDP, gamma: float) -> tuple[Method, str]:
+    if gamma > WELL_CONDITIONED or mdp.restarts:
+        return Method.ELIMINATION, "with little or no discount, only this method keeps its accuracy"
+    if forced := _forced.get():
+        return forced, "a test asked for it"
+    if mdp.n_states <= _SMALL:
+        return Method.ELIMINATION, "the MDP is small"
     if 4 * len(mdp.pair) >= mdp.mask.size * mdp.n_states:
-        return Method.LAPACK
-    return Method.ITERATION if mdp.derived(widest_front) ** 3 / 20 > _PRODUCTS * len(mdp.pair) else Method.ELIMINATION
-
-
-def system_for(mdp: TabularMDP, gamma: float, *tensors: Tensor) -> type[System]:
-    """The first tensor is the policy. A transform or a device needs plain PyTorch."""
-    if any(map(transformed, tensors)) or (not tensors[0].is_cpu and mdp.n_states <= MAX_STATES):
-        return LapackSystem if gamma <= WELL_CONDITIONED else DenseSystem
-    return IterativeSystem if method_for(mdp, gamma) is Method.ITERATION else SparseSystem
+        return Method.FULL_MATRIX, "the transitions are dense"
+    if mdp.derived(widest_front) ** 3 / 20 > _PRODUCTS * len(mdp.pair):
+        return Method.ITERATION, "a factor would fill in"
+    return Method.ELIMINATION, "its factor stays sparse"
 
 
 @of_links
@@ -70,4 +137,4 @@ def widest_front(mdp: TabularMDP) -> int:
 
 def is_long_run_cheap(mdp: TabularMDP) -> bool:
     """Whether r̄ and d_π, which need an elimination, are worth showing beside a discounted objective."""
-    return mdp.n_states <= MAX_STATES or method_for(mdp, 0.0) is Method.ELIMINATION
+    return mdp.n_states <= MAX_STATES or _by_shape(mdp, 0.0)[0] is Method.ELIMINATION

@@ -11,7 +11,7 @@ import numpy as np
 
 from pgtorch._runtime.compiled import Array, lane_step
 from pgtorch._runtime.intrinsics import at
-from pgtorch._runtime.lanes import fused
+from pgtorch._runtime.lanes import fma
 from pgtorch.model.mdp import TabularMDP, of_links
 from pgtorch.solver.ordering import analyse
 
@@ -72,7 +72,7 @@ def play_tape(tape: Tape, numbers: Array, values: Array, visits: Array) -> None:
         for j in range(k + 1):
             link = row[k + 2 + j] = row[k + 2 + j] * inverse
             for other in range(k + 2):
-                whole[targets[other]] = fused(link, row[other], whole[targets[other]])
+                whole[targets[other]] = fma(link, row[other], whole[targets[other]])
             targets = at(targets, k + 2)
         row[k] = inverse
         row = at(row, 2 * k + 3)
@@ -82,6 +82,6 @@ def play_tape(tape: Tape, numbers: Array, values: Array, visits: Array) -> None:
         row, neighbours = at(row, -2 * k - 3), at(neighbours, -k - 1)
         value, visit = row[k + 1], row[2 * k + 2]
         for j in range(k):
-            value = fused(row[j], x[neighbours[j]], value)
-            visit = fused(row[k + 2 + j], y[neighbours[j]], visit)
+            value = fma(row[j], x[neighbours[j]], value)
+            visit = fma(row[k + 2 + j], y[neighbours[j]], visit)
         x[neighbours[k]], y[neighbours[k]] = value * row[k], visit

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.solver.routes import Method, method_for
+from pgtorch.solver.routes import Method, route_for
 
 from support import close, from_rows, gradient, random_logits, random_mdp, uniform
 
@@ -27,7 +27,7 @@ def same(actual, expected):
 WORLDS = {
     Method.ELIMINATION: lambda seed: random_mdp(seed, 6, 2, 3),
     Method.ITERATION: lambda seed: pg.make_mdp("pgtorch/Garnet-v0", {"n_states": 600, "seed": seed}),
-    Method.LAPACK: lambda seed: random_mdp(seed, 104, 2, 30),
+    Method.FULL_MATRIX: lambda seed: random_mdp(seed, 104, 2, 30),
 }
 METRICS = [pg.AverageValue(0.99), pg.AverageValue(0.9, entropy=0.1), pg.AverageReward(), pg.FiniteHorizon(7)]
 METRICS += [pg.AverageReward(0.1), pg.AverageValue(0.9999)]
@@ -45,7 +45,7 @@ METRICS += [pg.AverageReward(0.1), pg.AverageValue(0.9999)]
 def test_a_state_that_is_never_reached_changes_nothing(method, seed, metric, power, sign, returns):
     mdp = WORLDS[method](seed)
     larger = with_a_far_state(mdp, sign * 10.0**power, returns)
-    assert method_for(larger, 0.9) is method
+    assert route_for(larger, 0.9).method is method
     logits = random_logits(larger, seed)
     same(metric(larger, logits.softmax(-1)), metric(mdp, logits[:-1].softmax(-1)))
     expected = gradient(lambda pi: metric(mdp, pi), logits[:-1])
@@ -62,7 +62,7 @@ def test_a_tiny_value_far_from_large_ones_is_not_lost():
     rows = [(s, a, 1, s + 1 if a == 0 else s, 0, False) for s, a in np.ndindex(60, 4)]
     rows += [(s + 60, a, p, t + 60, 1, False) for s, a, p, t in zip(*(c.tolist() for c in garnet[:4]), strict=True)]
     mdp, metric = from_rows(rows, np.eye(660)[0]), pg.AverageValue(0.5)
-    assert method_for(mdp, 0.5) is Method.ITERATION
+    assert route_for(mdp, 0.5).method is Method.ITERATION
     close(pg.optimum(mdp, metric).value, 2.0**-59, 0, 1e-10)
     onward = (0.5 / 4) / (1 - 0.5 * 3 / 4)  # the discount on leaving one cell
     close(metric(mdp, uniform(mdp)), 2 * onward**60, 0, 1e-10)

@@ -12,13 +12,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
+from pgtorch._runtime.compiled import IS_FAST
 from pgtorch.solver.iterative import solve_certified
 from pgtorch.solver.krylov import Moves
-from pgtorch.solver.routes import Method, method_for, system_for
+from pgtorch.solver.routes import Method, forcing, route_for
 from pgtorch.solver.system import System
 
 import oracle
-from support import close, corridor, from_rows, markov_chain, masked, random_logits, random_mdp, tensor, uniform
+from support import (
+    close,
+    corridor,
+    from_rows,
+    gradient,
+    markov_chain,
+    masked,
+    random_logits,
+    random_mdp,
+    tensor,
+    uniform,
+)
 
 
 class Compiled:
@@ -280,13 +292,10 @@ def test_a_bad_policy_is_named(path, grid):
         path.call(lambda pi: pg.average_value(grid, pi, 0.9), pi)
 
 
-@pytest.fixture(params=[Method.LAPACK, Method.ITERATION])
-def forced(request, monkeypatch):
-    """The methods that only large worlds get, on small ones."""
-    for module in ("solver.choice", "objectives.discounted", "objectives.textbook", "objectives.quantities"):
-        monkeypatch.setattr(f"pgtorch.{module}.method_for", lambda mdp, gamma: request.param)
-    monkeypatch.setattr("pgtorch.objectives.discounted.fused", None)
-    return request.param
+@pytest.fixture(params=[Method.FULL_MATRIX, Method.ITERATION])
+def forced(request):
+    with forcing(request.param):
+        yield request.param
 
 
 @pytest.mark.parametrize("gamma", [0.0, 0.9, 0.999])
@@ -350,18 +359,37 @@ def test_iteration_certifies_a_long_cycle():
     [
         ("Garnet", {"n_states": 3000}, 0.99, Method.ITERATION),
         ("Garnet", {"n_states": 3000}, 0.9995, Method.ELIMINATION),
-        ("Garnet", {"n_states": 150, "branching": 100}, 0.9, Method.LAPACK),
+        ("Garnet", {"n_states": 150, "branching": 100}, 0.9, Method.FULL_MATRIX),
         ("GridWorld", {"layout": ["." * 200] * 200, "slip": 0.1}, 0.9, Method.ELIMINATION),
         ("GridWorld", {"layout": "maze", "size": 201}, 0.9, Method.ELIMINATION),
     ],
 )
 def test_the_method_suits_the_shape(world, options, gamma, method):
-    assert method_for(pg.make_mdp(f"pgtorch/{world}-v0", options), gamma) is method
+    assert route_for(pg.make_mdp(f"pgtorch/{world}-v0", options), gamma).method is method
 
 
 def test_under_a_transform_a_discount_takes_lapack(grid):
     chosen = []
-    torch.vmap(lambda pi: chosen.extend(system_for(grid, gamma, pi).__name__ for gamma in (0.999, 0.9991)) or pi)(
+    torch.vmap(lambda pi: chosen.extend(route_for(grid, gamma, pi).system.__name__ for gamma in (0.999, 0.9991)) or pi)(
         torch.ones(1)
     )
     assert chosen == ["LapackSystem", "DenseSystem"]
+
+
+@pytest.mark.parametrize("function", [pg.state_values, pg.action_values, pg.discounted_occupancy])
+@pytest.mark.parametrize("method", [Method.FULL_MATRIX, Method.ITERATION])
+def test_each_quantity_and_its_gradient_is_the_same_by_two_solves(function, method):
+    mdp, logits = random_mdp(0, 6, 3, 3, 0.2), torch.randn(6, 3).double()
+
+    def found():
+        return function(mdp, logits.softmax(-1), 0.9), gradient(lambda pi: function(mdp, pi, 0.9).sin(), logits)
+
+    expected = found()
+    with forcing(method):
+        for own, other in zip(found(), expected, strict=True):
+            close(own, other, 1e-11)
+
+
+def test_a_route_gives_its_reason(lake, grid):
+    assert route_for(lake, 1.0).by_kernel == IS_FAST and "never terminate" in str(route_for(grid, 1.0))
+    assert not route_for(lake, 0.9, uniform(lake), torch.ones(1, 16, requires_grad=True)).by_kernel

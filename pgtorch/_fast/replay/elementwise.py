@@ -125,7 +125,7 @@ def _loop(name: str, steps: tuple[int, ...], in_place: bool, is_flag: bool) -> A
         return False
 
     pattern = "".join("n" if step == _ANY else str(step) for step in steps)
-    loop.__name__ = loop.__qualname__ = f"{name}_{pattern}{'_in_place' * in_place}{'_flag' * is_flag}"
+    loop.__name__ = loop.__qualname__ = f"{name}_{pattern}_{in_place:d}{is_flag:d}"
     return lane_step(loop)
 
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pgtorch._fast.replay import elementwise, kernels
 from pgtorch._fast.replay.composite import RULES
@@ -20,6 +19,7 @@ from pgtorch._fast.replay.elementwise import FORMULAS, whole_storage
 from pgtorch._runtime.calls import Call, bind
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.dynamo import uncompiled
+from pgtorch._runtime.private import private
 from pgtorch._runtime.recording import (
     CannotReplay,
     Function,
@@ -114,6 +114,8 @@ class Recorder:
 
     def record(self, update: Callable[[], Any]) -> Any:
         """Carry out `update`, and return its result."""
+        if not all(map(private, ("dispatch_mode", "schema", "tensor_hooks", "module_hooks", "optimizer_hooks"))):
+            raise CannotReplay(f"PyTorch {torch.__version__} has moved a part that recording needs")
         token, self._mode = recorder.set(self), _Operators(self)
         try:
             with uncompiled(), _Functions(self), self._mode:
@@ -233,7 +235,7 @@ class Recorder:
         return seeds
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(private("dispatch_mode") or object):  # type: ignore[misc]
     """Sees every ATen operation, those of the backward pass too."""
 
     def __init__(self, recorder: Recorder) -> None:
