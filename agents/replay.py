@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pgtorch._fast.replay.program import Program
 from pgtorch._fast.replay.recorder import Recorder, place_of
+from pgtorch._runtime.compiled import IS_FAST
 from pgtorch._runtime.hooks import global_hooks
 from pgtorch._runtime.recording import CannotReplay
 from pgtorch._runtime.threads import spread
@@ -41,6 +42,8 @@ def _watch(learner: Learner) -> Watch:
 def why_eager(mdp: Any, learner: Learner) -> str:
     """Why this run is not replayed by default, or nothing if it is. It tries an update on a copy."""
     parameters = learner.parameters()
+    if not IS_FAST:
+        return "the kernels are switched off"
     if not isinstance(mdp, TabularMDP):
         return "there is no model"
     if len(mdp.pair) + sum(parameter.numel() for parameter in parameters) > _MOST_NUMBERS:

@@ -17,7 +17,7 @@ import torch
 from numba import types
 from torch import Tensor, nn
 
-from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.compiled import IS_INTERPRETED, Array
 from pgtorch._runtime.recording import Kernel, primitive, unrecorded
 from pgtorch.agents.record import Record
 from pgtorch.errors import InputError, check_count
@@ -49,8 +49,9 @@ class CompiledUpdate:
     def __init__(self, rule: Callable[[Array, Step], object], memory: int = 0) -> None:
         self.size = check_count("memory", memory, 0)
         self.memory: Tensor | None = None  # [members, memory, S, A]
-        self._rule = _compile(getattr(rule, "py_func", rule))
-        self._reads, self._tried_on = _fields_read(self._rule.py_func), torch.Size()
+        self._source = getattr(rule, "py_func", rule)
+        self._rule = _compile(self._source)
+        self._reads, self._tried_on = _fields_read(self._source), torch.Size()
 
     def __deepcopy__(self, _: Any) -> Self:
         twin = copy.copy(self)
@@ -73,7 +74,7 @@ class CompiledUpdate:
         inputs = torch.as_tensor(record.update, dtype=torch.float64)[None], logits, *parts
         if self._tried_on != table:
             with unrecorded():
-                _try_in_python(self._rule.py_func, *(tensor[0].numpy().copy() for tensor in inputs))
+                _try_in_python(self._source, *(tensor[0].numpy().copy() for tensor in inputs))
             self._tried_on = table
         logits, memory = primitive(
             functools.partial(_apply, self._rule), lambda: Kernel(_kernel_of(self._rule)), *inputs
@@ -170,6 +171,6 @@ def _compile(rule: Any) -> Any:
         place = re.findall(rf'{re.escape(os.path.basename(rule.__code__.co_filename))}", line (\d+)', "\n".join(lines))
         where = f"{rule.__code__.co_filename}, line {place[0] if place else rule.__code__.co_firstlineno}"
         raise InputError(f"Numba cannot compile the rule {rule.__name__} ({where}): {cause[:200]}.") from None
-    if compiled.nopython_signatures[0].return_type != types.none:
+    if not IS_INTERPRETED and compiled.nopython_signatures[0].return_type != types.none:
         raise InputError(f"the rule {rule.__name__} must change logits in place, and return nothing.")
     return compiled

@@ -10,21 +10,40 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.private import private
 from pgtorch.errors import InputError
 
 
 def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def unwrapped_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """`function.apply` without its Python wrapper, which serves `torch.func` and costs more than a small solve."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+def _is_wrapped(tensor: Tensor) -> bool:
+    """Whether a transform has put it in the place of a tensor, so that it has no numbers of its own."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+class _Probe(torch.autograd.Function):
+    """With no `setup_context`, it cannot be applied under `torch.func`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
 
 
 def under_func() -> bool:
     """Whether a `torch.func` transform, such as `vmap`, is running."""
-    return torch._C._are_functorch_transforms_active()
+    if is_active := private("under_func"):
+        return bool(is_active())
+    try:
+        _Probe.apply()
+    except RuntimeError:
+        return True
+    return False
 
 
 def check_not_vmapped() -> None:
@@ -43,8 +62,7 @@ def transformed(tensor: Tensor) -> bool:
 
 def differentiated(tensor: Tensor) -> bool:
     """Whether `tensor` itself carries a derivative of any kind, or the hidden batch of `vmap`."""
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return tensor.requires_grad or wrapped or _has_tangent(tensor)
+    return tensor.requires_grad or _is_wrapped(tensor) or _has_tangent(tensor)
 
 
 def float64(tensor: Tensor) -> Tensor:
@@ -88,12 +106,18 @@ def on_host(function: Callable[..., tuple[Array, ...]], *tensors: Tensor) -> tup
 
 def gathered(tensor: Tensor) -> Array:
     """The values of a tensor, behind a first axis that runs over the hidden batch of `vmap`, if any."""
-    functorch, plain, axes = torch._C._functorch, tensor, list(range(tensor.ndim))
+    if not under_func():
+        return tensor.numpy(force=True)[None]
+    functorch, plain, axes = private("functorch"), tensor, list(range(tensor.ndim))
+    if not functorch or not private("outside_func"):
+        found: list[Array] = []
+        on_host(lambda members: found.append(members) or (members,), tensor[None])  # type: ignore[func-returns-value]
+        return found[0]
     while functorch.is_functorch_wrapped_tensor(plain):
         if functorch.is_batchedtensor(plain):
             axes = [axis + (axis >= functorch.maybe_get_bdim(plain)) for axis in axes]
         plain = functorch.get_unwrapped(plain)
-    with torch._C._DisableFuncTorch():
+    with private("outside_func")():
         array = plain.numpy(force=True)
     hidden = math.prod(size for axis, size in enumerate(array.shape) if axis not in axes)
     if array.ndim == len(axes):
@@ -103,7 +127,7 @@ def gathered(tensor: Tensor) -> Array:
 
 def batched(cotangent: Tensor) -> bool:
     """Whether a backward pass runs under `vmap` or `is_grads_batched`, so that this tensor has no plain values."""
-    return torch._C._functorch.is_legacy_batchedtensor(cotangent) or torch._C._functorch.is_batchedtensor(cotangent)
+    return _is_wrapped(cotangent)
 
 
 # PyTorch runs an operator that has no batching rule once for each member of a hidden batch.

@@ -11,6 +11,7 @@ import inspect
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,8 +22,10 @@ import llvmlite
 import numba
 
 from pgtorch._runtime.disk import replacing
+from pgtorch._runtime.private import private
 
-_TOOLS = "calls.py", "compiled.py", "intrinsics.py", "lanes.py", "loops.py", "products.py", "threads.py"
+_TOOLS = "calls.py", "compiled.py", "intrinsics.py", "lanes.py", "products.py", "threads.py"
+_KEPT_SECONDS = 30 * 24 * 3600
 
 
 def _digest(content: bytes) -> bytes:
@@ -70,20 +73,32 @@ class KernelCache:
         return self.cache_path / f"{function.__name__}-{name}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        with suppress(OSError, AttributeError, TypeError, ImportError):
-            from numba.core.runtime import rtsys
-
-            content = self._path(signature, context.codegen()).read_bytes()
+        with suppress(OSError, AttributeError, TypeError):
+            path = self._path(signature, context.codegen())
+            content = path.read_bytes()
             checksum, payload = content[:32], content[32:]
             if checksum == _digest(payload):
-                rtsys.initialize(context)  # all that loading needs; `context.refresh` takes a quarter of a second
-                return numba.core.compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+                private("runtime").initialize(context)  # all that loading needs, and far quicker than `refresh`
+                compiled = private("rebuild")(context, *pickle.loads(payload))
+                with suppress(OSError):
+                    path.touch()
+                return compiled
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError, AttributeError, TypeError):
             if not compiled.library.has_dynamic_globals:  # an address would not outlive this process
-                payload = numba.core.serialize.dumps(compiled._reduce())
+                payload = private("dumps")(private("reduce")(compiled))
                 self.cache_path.mkdir(parents=True, exist_ok=True)
                 with replacing(self._path(signature, compiled.codegen)) as file:
                     file.write(_digest(payload) + payload)
+                _prune(self.cache_path)
+
+
+@functools.cache
+def _prune(folder: Path) -> None:
+    """Delete the kernels that nothing has loaded for a long time, such as those of older versions."""
+    for path in folder.glob("*-" + "[0-9a-f]" * 32):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                path.unlink()

@@ -4,6 +4,7 @@ The arguments are stored in memory as Numba holds them. A C function for each si
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from pgtorch._runtime.cache import KernelCache
-from pgtorch._runtime.compiled import OPTIONS, Array, lean_kernel
+from pgtorch._runtime.compiled import IS_INTERPRETED, Array, lean_kernel, options
+from pgtorch._runtime.private import private
 
 _WORDS_PER_ARRAY = 5  # besides its shape and strides
 
@@ -53,8 +55,15 @@ def _call(_: Any, function: Any, arguments: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
+_in_python: weakref.WeakValueDictionary[int, Callable[[], bool]] = weakref.WeakValueDictionary()
+
+
+def _call_in_python(function: int, _: int) -> int:
+    return _in_python[function]()
+
+
 #: Inside a kernel, make the call that has these two addresses.
-make_call: Callable[[int, int], int] = intrinsic(_call)
+make_call: Callable[[int, int], int] = _call_in_python if IS_INTERPRETED else intrinsic(_call)
 
 
 @lean_kernel
@@ -78,22 +87,20 @@ def _entry(kernel: Any, kind: Any) -> Any:
 
     entry.__name__, entry.__module__ = source.__name__, source.__module__
     entry.__qualname__ = f"call_{source.__name__}_{KernelCache.digest(kind)}"
-    if kernel.targetoptions.get("_nrt", True):
+    if kernel.targetoptions.get("_nrt", True) or not private("c_function"):
         return numba.cfunc(types.int64(types.int64))(entry)
-    try:
-        from numba.core.ccallback import CFunc
-
-        options = {"_nrt": False, "error_model": "numpy"}
-        function = CFunc(entry, ((types.int64,), types.int64), {}, options, OPTIONS["pipeline_class"])
-        vars(function)["_cache"] = KernelCache(entry)
-    except (ImportError, TypeError):  # Numba's internals have moved, so each process compiles for itself
-        return numba.cfunc(types.int64(types.int64))(entry)
+    function = private("c_function")(entry, ((types.int64,), types.int64), {}, options(_nrt=False))
+    function._cache = KernelCache(entry)
     function.compile()
     return function
 
 
 def bind(kernel: Callable[..., bool], *arguments: Any) -> Call:
     """The call kernel(*arguments), where those are numbers, arrays and tuples of them."""
+    if IS_INTERPRETED:
+        call = functools.partial(kernel, *arguments)
+        _in_python[id(call)] = call
+        return Call(id(call), 0, call)
     memory: Array = np.zeros(_words(arguments), np.int64)
     address, entry = memory.ctypes.data, _entry(kernel, numba.typeof(arguments))
     _pack(address, arguments)

@@ -1,5 +1,6 @@
 """How kernels are compiled."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -8,53 +9,61 @@ import numpy as np
 from numba.extending import overload
 
 from pgtorch._runtime.cache import KernelCache
-from pgtorch._runtime.loops import Compiler
+from pgtorch._runtime.private import private
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Pointer: TypeAlias = Any  # the address of an element, inside a kernel: p[i] has no bounds check
 Function = TypeVar("Function", bound=Callable[..., Any])
-#: What the kernels and their overloads have in common.
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "pipeline_class": Compiler}
+
+#: With PGTORCH_FAST=0, nothing in `_fast` runs, and every result comes from its definition.
+IS_FAST = os.environ.get("PGTORCH_FAST") != "0"
+#: With NUMBA_DISABLE_JIT=1, kernels run as plain Python, where a debugger can follow them.
+IS_INTERPRETED = bool(numba.config.DISABLE_JIT)
 
 
-def _compiler(**options: object) -> Callable[[Function], Function]:
+def options(**undocumented: bool) -> dict[str, Any]:
+    """The options of a kernel. The `undocumented` ones only save time, and are left out if Numba has lost them."""
+    return {"error_model": "numpy"} | (undocumented if private("options") else {})
+
+
+def _compiler(fastmath: Any = False, forceinline: bool = False, **undocumented: bool) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
-        compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **OPTIONS, **options)(function)
-        if not (options.get("no_cpython_wrapper") and options.get("forceinline")):  # those are kept in their callers
+        if IS_INTERPRETED:
+            return np.errstate(all="ignore")(function)
+        own = options(no_cfunc_wrapper=True, **undocumented)
+        compiled = numba.njit(nogil=True, fastmath=fastmath, forceinline=forceinline, **own)(function)
+        if not (forceinline and own.get("no_cpython_wrapper")):  # those are kept in their callers
             compiled._cache = KernelCache(function)
         return cast(Function, compiled)
 
     return decorate
 
 
-_LEAN = {"_nrt": False, "fastmath": {"contract"}}
 #: Compiled code that may allocate arrays.
 kernel = _compiler()
 #: Compiled code that allocates nothing, so it counts no references. It may fuse a product with a sum.
-lean_kernel = _compiler(**_LEAN)
-#: The same, but written into each kernel that calls it, so that no tuple of arrays is copied.
-inline_kernel = _compiler(**_LEAN, forceinline=True)
+lean_kernel = _compiler({"contract"}, _nrt=False)
 #: A long and a short step, which only kernels call. A way in from Python takes longer to compile than they do.
-step_kernel = _compiler(**_LEAN, no_cpython_wrapper=True)
-inner_kernel = _compiler(**_LEAN, no_cpython_wrapper=True, forceinline=True)
-#: Code that takes plain numbers or `lanes`, and its steps. They fuse nothing by themselves, so that both round alike.
-lane_kernel = _compiler(_nrt=False, fastmath=False, forceinline=True)
-lane_step = _compiler(_nrt=False, fastmath=False, forceinline=True, no_cpython_wrapper=True)
+step_kernel = _compiler({"contract"}, _nrt=False, no_cpython_wrapper=True)
+inner_kernel = _compiler({"contract"}, True, _nrt=False, no_cpython_wrapper=True)
+#: A short step that fuses nothing by itself, so that it rounds alike on plain numbers and on `lanes`.
+lane_step = _compiler(False, True, _nrt=False, no_cpython_wrapper=True)
 
 
 def by_type(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
-    """Inside a kernel, a call of the one of `kernels` that belongs to its first argument, a named tuple."""
+    """A call of the one of `kernels` that belongs to its first argument, a named tuple."""
 
     def method(*arguments: Any) -> Any:
-        raise TypeError("this exists only inside kernels")
+        return kernels[type(arguments[0])](*arguments)
 
     def offer(kind: type, chosen: Any) -> None:
-        options = {**OPTIONS, "_nrt": False, "forceinline": True, "fastmath": chosen.targetoptions["fastmath"]}
-        define = overload(method, strict=False, jit_options=options)
+        own = options(_nrt=False) | {"forceinline": True, "fastmath": chosen.targetoptions["fastmath"]}
+        define = overload(method, strict=False, jit_options=own)
         define(lambda *types: chosen.py_func if types[0].instance_class is kind else None)
         method.__module__ = chosen.__module__  # where the cache looks for what it is made of
 
-    for kind, chosen in kernels.items():
-        offer(kind, chosen)
+    if not IS_INTERPRETED:
+        for kind, chosen in kernels.items():
+            offer(kind, chosen)
     vars(method)["py_func"] = method
     return method

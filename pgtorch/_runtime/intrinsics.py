@@ -10,7 +10,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pgtorch._runtime.compiled import Pointer
+from pgtorch._runtime import interpreted
+from pgtorch._runtime.compiled import IS_INTERPRETED, Pointer
 from pgtorch._runtime.products import LARGE_PRODUCT
 
 _PRODUCTS = "pgtorch_tiled_dgemm", "pgtorch_dgemm"
@@ -28,7 +29,7 @@ def _at(_: Any, base: Any, offset: Any) -> Any:
     return types.CPointer(base.dtype)(base, offset), generate
 
 
-at: Callable[[Any, Any], Pointer] = intrinsic(_at)
+at: Callable[[Any, Any], Pointer] = interpreted.at if IS_INTERPRETED else intrinsic(_at)
 
 
 def _zero(_: Any, pointer: Any) -> Any:
@@ -36,23 +37,7 @@ def _zero(_: Any, pointer: Any) -> Any:
     return pointer.dtype(pointer), lambda context, *_: context.get_constant_null(pointer.dtype)
 
 
-zero: Callable[[Pointer], Any] = intrinsic(_zero)
-
-
-def _add_two(_: Any, pointer: Any, first: Any, second: Any) -> Any:
-    """add_two(pointer, first, second) adds them to the two numbers there, with one load and one store."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        both = ir.VectorType(ir.DoubleType(), 2)(ir.Undefined)
-        for place, number in enumerate(arguments[1:]):
-            both = builder.insert_element(both, number, cgutils.int32_t(place))
-        target = builder.bitcast(arguments[0], both.type.as_pointer())
-        builder.store(builder.fadd(builder.load(target, align=8), both), target, align=8)
-
-    return types.none(pointer, types.float64, types.float64), generate
-
-
-add_two: Callable[[Pointer, float, float], None] = intrinsic(_add_two)
+zero: Callable[[Pointer], Any] = interpreted.zero if IS_INTERPRETED else intrinsic(_zero)
 
 
 def _wide_product(_: Any, a: Any, b: Any) -> Any:
@@ -67,7 +52,9 @@ def _wide_product(_: Any, a: Any, b: Any) -> Any:
     return halves(types.uint64, types.uint64), generate
 
 
-wide_product: Callable[[Any, Any], tuple[np.uint64, np.uint64]] = intrinsic(_wide_product)
+wide_product: Callable[[Any, Any], tuple[np.uint64, np.uint64]] = (
+    interpreted.wide_product if IS_INTERPRETED else intrinsic(_wide_product)
+)
 
 
 def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: Any) -> Any:
@@ -99,4 +86,4 @@ def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: 
     return types.boolean(types.boolean, triple, a, b, c, triple), generate
 
 
-gemm: Callable[..., bool] = intrinsic(_gemm)
+gemm: Callable[..., bool] = interpreted.gemm if IS_INTERPRETED else intrinsic(_gemm)

@@ -1,6 +1,6 @@
 """A kind of number that holds four float64s, so that one kernel's source serves one run or four side by side.
 
-Each lane rounds exactly as a plain number does, provided that the kernel fuses products only through `fused`.
+Each lane rounds exactly as a plain number does, provided that the kernel fuses products only through `fma`.
 """
 
 import operator
@@ -11,10 +11,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.typeconv import Conversion
 from numba.extending import intrinsic, lower_cast, models, overload, register_model
 
-from pgtorch._runtime.compiled import Array, Pointer
+from pgtorch._runtime import interpreted
+from pgtorch._runtime.compiled import IS_INTERPRETED, Array, Pointer, options
 
 WIDTH = 4
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
@@ -23,8 +23,10 @@ _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 class _Lanes(types.Type):  # type: ignore[misc]
     """A plain number that meets one stands for itself in every lane."""
 
-    def can_convert_from(self, _: Any, other: Any) -> Any:
-        return Conversion.safe if isinstance(other, types.Float | types.Integer) else None
+    def can_convert_from(self, context: Any, other: Any) -> Any:
+        return (
+            context.can_convert(types.int32, types.float64) if isinstance(other, types.Float | types.Integer) else None
+        )
 
     def unify(self, context: Any, other: Any) -> Any:
         return self if self.can_convert_from(context, other) else None
@@ -66,8 +68,7 @@ def _to_exponent(builder: Any, number: Any) -> Any:
 
 
 #: a · b + c, rounded once if the processor can.
-fused: Callable[[Any, Any, Any], Any] = _instruction(lambda builder, a, b, c: _call(builder, "fmuladd", a, b, c))
-root: Callable[[Any], Any] = _instruction(lambda builder, a: _call(builder, "sqrt", a))
+fma: Callable[[Any, Any, Any], Any] = _instruction(lambda builder, a, b, c: _call(builder, "fmuladd", a, b, c))
 #: a if it is greater, and otherwise b, which may be NaN.
 larger: Callable[[Any, Any], Any] = _instruction(
     lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
@@ -79,7 +80,7 @@ as_exponent: Callable[[Any], Any] = _instruction(_to_exponent)
 def _define(name: str, *operators: Any) -> None:
     instruction = _instruction(lambda builder, a, b: getattr(builder, name)(a, b))
     for operation in operators:
-        define = overload(operation, jit_options={"_nrt": False, "forceinline": True})
+        define = overload(operation, jit_options=options(_nrt=False) | {"forceinline": True})
         define(lambda a, b: (lambda a, b: instruction(a, b)) if _LANES in (a, b) else None)
 
 
@@ -107,6 +108,9 @@ def _store(_: Any, pointer: Any, lanes: Any) -> Any:
 
 load: Callable[[Pointer], Any] = intrinsic(_load)
 store: Callable[[Pointer, Any], None] = intrinsic(_store)
+if IS_INTERPRETED:
+    fma, larger, as_exponent = interpreted.fma, interpreted.larger, interpreted.as_exponent
+    load, store = interpreted.load, interpreted.store
 
 
 def interleave(members: Array) -> Array:

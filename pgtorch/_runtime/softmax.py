@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.autograd import batched, transformed, unwrapped_apply
-from pgtorch._runtime.compiled import Array, lane_kernel, lane_step, lean_kernel
+from pgtorch._runtime.autograd import batched, transformed
+from pgtorch._runtime.compiled import IS_FAST, Array, lane_step, lean_kernel
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.intrinsics import at
-from pgtorch._runtime.lanes import as_exponent, fused, larger
+from pgtorch._runtime.lanes import as_exponent, fma, larger
 from pgtorch._runtime.recording import is_recording
 from pgtorch._runtime.threads import spread
 
@@ -31,13 +31,13 @@ _TAYLOR = tuple((1 / math.factorial(n), 1 / math.factorial(n + 1)) for n in rang
 def _reduced(x: Any) -> tuple[Any, Any]:
     """eʳ − 1 and 2ᵏ⁺⁵⁰⁰, where x = k log 2 + r ≤ 0. The extra power keeps a denormal result within reach."""
     x = larger(-800.0, x)
-    k = fused(x, 1.4426950408889634, _ROUNDER) - _ROUNDER
-    r = fused(k, -1.9082149292705877e-10, fused(k, -0.6931471803691238, x))  # log 2, in two parts
+    k = fma(x, 1.4426950408889634, _ROUNDER) - _ROUNDER
+    r = fma(k, -1.9082149292705877e-10, fma(k, -0.6931471803691238, x))  # log 2, in two parts
     square = r * r
     even, odd = _TAYLOR[0]  # two short chains, which the processor overlaps
     for next_even, next_odd in _TAYLOR[1:]:
-        even, odd = fused(even, square, next_even), fused(odd, square, next_odd)
-    return fused(fused(odd, r, even), square, r), as_exponent(k + (_ROUNDER + 1023 + 500))
+        even, odd = fma(even, square, next_even), fma(odd, square, next_odd)
+    return fma(fma(odd, r, even), square, r), as_exponent(k + (_ROUNDER + 1023 + 500))
 
 
 @lane_step
@@ -51,10 +51,10 @@ def exp(x: Any) -> Any:
 def expm1(x: Any) -> Any:
     """eˣ − 1, likewise."""
     rest, power = _reduced(x)
-    return fused(rest, power * 2.0**-500, power * 2.0**-500 - 1)
+    return fma(rest, power * 2.0**-500, power * 2.0**-500 - 1)
 
 
-@lane_kernel
+@lean_kernel
 def softmax_rows(logits: Array, allowed: Array, result: Array) -> None:
     """Fill `result` [rows, A]. `allowed` has the same shape, or is `ALL`."""
     rows, n = logits.shape
@@ -121,13 +121,13 @@ class _Softmax(torch.autograd.Function):
         return _by_rows(pull_back_rows, pi.numpy(), outer.numpy()), None
 
 
-_apply = unwrapped_apply(_Softmax)
+_apply: Callable[..., Tensor] = _Softmax.apply
 
 
 @not_compiled
 def softmax(logits: Tensor, allowed: Tensor | None = None) -> Tensor:
     """exp(logits), normalised over the `allowed` entries of the last axis, and 0 elsewhere."""
-    if logits.dtype != torch.float64 or not logits.is_cpu or transformed(logits) or is_recording():
+    if logits.dtype != torch.float64 or not logits.is_cpu or transformed(logits) or is_recording() or not IS_FAST:
         return torch.softmax(logits if allowed is None else torch.where(allowed, logits, -torch.inf), -1)
     return _apply(
         logits, ALL if allowed is None else np.tile(allowed.numpy().view(np.uint8), (*logits.shape[:-2], 1, 1))

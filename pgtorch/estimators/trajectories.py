@@ -21,7 +21,7 @@ from pgtorch.sampling.setup import (
     STEP_WORK,
     Generators,
     draw_seeds,
-    lane_space,
+    pack_space,
     prepare_walks,
     sample_in_replay,
     walker_of,
@@ -78,7 +78,7 @@ def sample(
 
         def task(first: int, stop: int) -> None:
             for member, walk in enumerate(walks):
-                record_episodes(walk, seen, first, stop, *lane_space(horizon), tuple(own[member] for own in fields))
+                record_episodes(walk, seen, first, stop, *pack_space(horizon), tuple(own[member] for own in fields))
 
         spread(task, episodes, 2 * STEP_WORK * horizon * len(batch))
         return tuple(torch.from_numpy(own.view(bool) if own.dtype == np.uint8 else own) for own in fields)

@@ -14,7 +14,7 @@ from pgtorch.errors import InputError
 from pgtorch.model.arrays import plain_array
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.sampling.tables import tables_of
-from pgtorch.sampling.walks import LANES, Seen, Walk, Walker, record_episodes, walk_of
+from pgtorch.sampling.walks import TOGETHER, Seen, Walk, Walker, record_episodes, walk_of
 
 #: A generator, one for each member of the batch, or None for PyTorch's global one.
 Generators: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
@@ -57,17 +57,17 @@ def walker_of(mdp: TabularMDP, start: Array, episodes: int, horizon: int) -> Wal
     (walk,) = prepare_walks(
         mdp, mdp.mask[None].astype(float), start[:1], episodes * horizon, torch.zeros(1, dtype=torch.int64)
     )
-    return Walker(walk, mdp.pair, mdp.table.probability, np.empty(len(mdp.pair)), *lane_space(horizon))
+    return Walker(walk, mdp.pair, mdp.table.probability, np.empty(len(mdp.pair)), *pack_space(horizon))
 
 
-def lane_space(horizon: int) -> tuple[Array, Array]:
+def pack_space(horizon: int) -> tuple[Array, Array]:
     """The `trail` and `cursor` that one thread needs, padded so that no other thread's share a cache line."""
-    return np.empty((horizon, LANES), np.uint32), np.empty((7, LANES), np.int64)[2:5]
+    return np.empty((horizon, TOGETHER), np.uint32), np.empty((7, TOGETHER), np.int64)[2:5]
 
 
 def episodes_at_once(horizon: int) -> int:
     """As many episodes as a kernel plays before Ctrl-C would have to wait."""
-    return LANES * max(1, LONG_WORK // (STEP_WORK * LANES * horizon))
+    return TOGETHER * max(1, LONG_WORK // (STEP_WORK * TOGETHER * horizon))
 
 
 @step_kernel

@@ -10,7 +10,7 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array, lean_kernel, step_kernel
 from pgtorch._runtime.intrinsics import at
 from pgtorch._runtime.threads import spread
-from pgtorch.sampling.setup import STEP_WORK, episodes_at_once, lane_space
+from pgtorch.sampling.setup import STEP_WORK, episodes_at_once, pack_space
 from pgtorch.sampling.walks import Credit, TdCredit, Walk, Walker, tally_episodes, walk_of
 
 _MAX_CHUNKS = 16
@@ -83,7 +83,7 @@ def sum_up(
     bounds, stride = np.arange(chunks + 1) * episodes // chunks, episodes_at_once(horizon)
 
     def task(first: int, stop: int) -> Iterator[None]:
-        space = lane_space(horizon)
+        space = pack_space(horizon)
         for member in range(first // chunks, -(-stop // chunks)):
             low, high = max(first - member * chunks, 0), min(stop - member * chunks, chunks)
             results = sums[member, low:high], totals[member, low:high]

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from pgtorch._runtime.compiled import Array, Pointer, by_type, inline_kernel, inner_kernel
+from pgtorch._runtime.compiled import Array, Pointer, by_type, inner_kernel, lean_kernel
 from pgtorch._runtime.intrinsics import at, wide_product
 
 
@@ -110,7 +110,7 @@ fill = by_type({AliasTables: _level, TailSums: _add_up})
 pick = by_type({AliasTables: _pick_by_alias, TailSums: _pick_by_tails})
 
 
-@inline_kernel
+@lean_kernel
 def fill_all(tables: Tables, weights: Array) -> None:
     for k in range(len(tables.first) - 1):
         fill(tables, at(weights, 0), tables.first[k], tables.first[k + 1])

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pgtorch._runtime.compiled import Array, Pointer, by_type, inner_kernel, lean_kernel, step_kernel
-from pgtorch._runtime.intrinsics import add_two, at, wide_product
+from pgtorch._runtime.intrinsics import at, wide_product
 from pgtorch.sampling.tables import Tables, fill_all, pick
 
-#: Episodes that advance together. One episode's steps wait on each other; those of several can overlap.
-LANES = 8
+#: Episodes that advance together, as a *pack*. One episode's steps wait on each other; those of several can overlap.
+TOGETHER = 8
 _GOLDEN, _TICK = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xA0761D6478BD642F)
 #: What a step passes to the one before it: the return or its carry, and the estimate of the metric.
 Carried: TypeAlias = tuple[float, float]
@@ -74,53 +74,53 @@ def _bits_ahead(stream: int, draws: int) -> np.uint64:
 
 
 @inner_kernel
-def draw_bits(streams: Pointer, lane: int, ahead: int = 0) -> np.uint64:
+def draw_bits(streams: Pointer, slot: int, ahead: int = 0) -> np.uint64:
     """Move a stream on by one draw, and give the bits that are then `ahead` of it."""
-    streams[lane] = np.uint64(streams[lane]) + _TICK
-    return _bits_ahead(streams[lane], ahead)
+    streams[slot] = np.uint64(streams[slot]) + _TICK
+    return _bits_ahead(streams[slot], ahead)
 
 
 @inner_kernel
-def play(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> None:
-    """Play `lanes` episodes, numbered from `episode`, into `trail` [horizon, LANES], the outcome of each step.
+def play(walk: Walk, episode: int, count: int, trail: Array, cursor: Array) -> None:
+    """Play `count` episodes, numbered from `episode`, into `trail` [horizon, TOGETHER], the outcome of each step.
 
-    `cursor` [3, LANES] has scratch for each lane's random stream, then its last state (−1 if it terminated) and
+    `cursor` [3, TOGETHER] has scratch for each slot's random stream, then its last state (−1 if it terminated) and
     its length.
     """
-    if lanes == LANES:
-        _play_every_lane(walk, episode, trail, cursor)
+    if count == TOGETHER:
+        _play_full_pack(walk, episode, trail, cursor)
     else:
-        _play_lanes(walk, episode, lanes, trail, cursor)
+        _play_pack(walk, episode, count, trail, cursor)
 
 
 @step_kernel
-def _play_every_lane(walk: Walk, episode: int, trail: Array, cursor: Array) -> None:
-    """With their number known, the compiler unrolls the loop over lanes."""
-    _play_lanes(walk, episode, LANES, trail, cursor)
+def _play_full_pack(walk: Walk, episode: int, trail: Array, cursor: Array) -> None:
+    """With their number known, the compiler unrolls the loop over them."""
+    _play_pack(walk, episode, TOGETHER, trail, cursor)
 
 
 @inner_kernel
-def _play_lanes(walk: Walk, episode: int, lanes: int, trail: Array, cursor: Array) -> None:
-    streams, states, lengths = at(cursor, 0), at(cursor, LANES), at(cursor, 2 * LANES)
-    following, width = at(walk.following, 0), lanes
-    for lane in range(lanes):
-        streams[lane] = first_bits(walk.seed, episode + lane)
-        states[lane] = pick(walk.start, 0, draw_bits(streams, lane))
-        lengths[lane] = len(trail)
+def _play_pack(walk: Walk, episode: int, count: int, trail: Array, cursor: Array) -> None:
+    streams, states, lengths = at(cursor, 0), at(cursor, TOGETHER), at(cursor, 2 * TOGETHER)
+    following, width = at(walk.following, 0), count
+    for slot in range(count):
+        streams[slot] = first_bits(walk.seed, episode + slot)
+        states[slot] = pick(walk.start, 0, draw_bits(streams, slot))
+        lengths[slot] = len(trail)
     for t in range(len(trail)):
-        outcomes = at(trail, t * LANES)
-        for lane in range(width):
-            s = states[lane]
+        outcomes = at(trail, t * TOGETHER)
+        for slot in range(width):
+            s = states[slot]
             if s >= 0:
-                o = pick(walk.outcomes, s, _bits_ahead(streams[lane], t + 1))  # which spares storing the counter
+                o = pick(walk.outcomes, s, _bits_ahead(streams[slot], t + 1))  # which spares storing the counter
                 s = following[o]
                 if s < 0:
                     if walk.restarts:
-                        s = pick(walk.restart, 0, draw_bits(streams, lane, t + 1))
+                        s = pick(walk.restart, 0, draw_bits(streams, slot, t + 1))
                     else:
-                        lengths[lane], lanes = t + 1, lanes - 1
-                outcomes[lane], states[lane] = o, s
-        if lanes == 0:
+                        lengths[slot], count = t + 1, count - 1
+                outcomes[slot], states[slot] = o, s
+        if count == 0:
             break
 
 
@@ -140,18 +140,25 @@ def _end_td_errors(credit: TdCredit, last: int) -> Carried:
 
 
 @inner_kernel
+def _add_step(sums: Pointer, pair: int, future: float, fade: float) -> None:
+    own = at(sums, 2 * pair)
+    returns, visits = own[0] + fade * future, own[1] + fade
+    own[0], own[1] = returns, visits
+
+
+@inner_kernel
 def credit_return(credit: Credit, o: int, fade: float, later: Carried, sums: Pointer) -> Carried:
     """Add the return of a step with outcome `o`, and its visit, to `sums` [pairs, 2]."""
     paid = at(credit.reward, o)[0]
     future = (paid - credit.center) + credit.decay * later[0]
-    add_two(at(sums, 2 * at(credit.pair, o)[0]), fade * future, fade)
+    _add_step(sums, at(credit.pair, o)[0], future, fade)
     return future, paid + credit.discount * later[1]
 
 
 @inner_kernel
 def credit_td_error(credit: TdCredit, o: int, fade: float, later: Carried, sums: Pointer) -> Carried:
     terms = at(credit.terms, 5 * o)
-    add_two(at(sums, 2 * at(credit.pair, o)[0]), fade * (terms[0] + later[0]), fade)
+    _add_step(sums, at(credit.pair, o)[0], terms[0] + later[0], fade)
     return terms[1] + terms[2] * later[0], terms[3] + terms[4] * later[1]
 
 
@@ -177,24 +184,24 @@ def tally_episodes(
 ) -> tuple[float, int, int]:
     """Play and credit episodes `first` to `stop`. Returns their rewards, their steps, and those cut."""
     total, steps, cut = 0.0, 0, 0
-    states, lengths, fades, target = at(cursor, LANES), at(cursor, 2 * LANES), at(credit.fades, 0), at(sums, 0)
-    for episode in range(first, stop, LANES):
-        lanes = min(LANES, stop - episode)
-        play(walk, episode, lanes, trail, cursor)
-        if lanes % 2:  # the last is paired with an empty one
-            states[lanes], lengths[lanes] = -1, 0
-        for lane in range(0, lanes, 2):  # two at once, as each step waits for the one after it
-            one, other = _at_end(credit, states[lane]), _at_end(credit, states[lane + 1])
-            length, other_length = lengths[lane], lengths[lane + 1]
+    states, lengths, fades, target = at(cursor, TOGETHER), at(cursor, 2 * TOGETHER), at(credit.fades, 0), at(sums, 0)
+    for episode in range(first, stop, TOGETHER):
+        count = min(TOGETHER, stop - episode)
+        play(walk, episode, count, trail, cursor)
+        if count % 2:  # the last is paired with an empty one
+            states[count], lengths[count] = -1, 0
+        for slot in range(0, count, 2):  # two at once, as each step waits for the one after it
+            one, other = _at_end(credit, states[slot]), _at_end(credit, states[slot + 1])
+            length, other_length = lengths[slot], lengths[slot + 1]
             for t in range(max(length, other_length) - 1, -1, -1):
-                outcomes, fade = at(trail, t * LANES + lane), fades[t]
+                outcomes, fade = at(trail, t * TOGETHER + slot), fades[t]
                 if t < length:
                     one = _step_back(credit, outcomes[0], fade, one, target)
                 if t < other_length:
                     other = _step_back(credit, outcomes[1], fade, other, target)
             total += one[1] + other[1]
             steps += length + other_length
-            cut += (states[lane] >= 0) + (states[lane + 1] >= 0)
+            cut += (states[slot] >= 0) + (states[slot + 1] >= 0)
     return total, steps, cut
 
 
@@ -231,12 +238,12 @@ class Seen(NamedTuple):
 def record_episodes(walk: Walk, seen: Seen, first: Any, stop: int, trail: Array, cursor: Array, fields: Any) -> None:
     """Play episodes into the `fields` of `Trajectories`, each [episodes, horizon]."""
     states, actions, rewards, next_states, terminated, truncated, mask = fields
-    for episode in range(first, stop, LANES):
-        lanes = min(LANES, stop - episode)
-        play(walk, episode, lanes, trail, cursor)
-        for lane in range(lanes):
-            e, last, length = episode + lane, cursor[1, lane], cursor[2, lane]
-            following = last if last >= 0 else seen.next_state[trail[length - 1, lane]]
+    for episode in range(first, stop, TOGETHER):
+        count = min(TOGETHER, stop - episode)
+        play(walk, episode, count, trail, cursor)
+        for slot in range(count):
+            e, last, length = episode + slot, cursor[1, slot], cursor[2, slot]
+            following = last if last >= 0 else seen.next_state[trail[length - 1, slot]]
             for t in range(len(trail)):
                 terminated[e, t] = truncated[e, t] = 0
                 mask[e, t] = t < length
@@ -244,7 +251,7 @@ def record_episodes(walk: Walk, seen: Seen, first: Any, stop: int, trail: Array,
                 states[e, t] = actions[e, t] = next_states[e, t] = 0
                 rewards[e, t] = 0
             for t in range(length - 1, -1, -1):
-                o = trail[t, lane]
+                o = trail[t, slot]
                 actions[e, t], rewards[e, t], next_states[e, t] = seen.action[o], seen.reward[o], following
                 states[e, t] = following = seen.state[o]
             terminated[e, length - 1], truncated[e, length - 1] = last < 0, last >= 0

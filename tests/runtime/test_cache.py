@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,16 @@ def test_a_damaged_file_is_compiled_afresh():
 def test_a_full_disk_costs_only_the_cache():
     full = "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); "
     assert call(full + "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); ") == (3, False)
+
+
+def test_kernels_that_nothing_has_loaded_for_a_month_are_pruned():
+    Path("cache/pgtorch").mkdir(parents=True)
+    for name, modified in ((f"old-{'0' * 32}", 0), (f"recent-{'0' * 32}", time.time()), ("notes.txt", 0)):
+        (path := Path("cache/pgtorch", name)).touch()
+        os.utime(path, (modified, modified))
+    call()
+    assert {path.name.partition("-")[0] for path in Path("cache/pgtorch").iterdir()} == {
+        "recent",
+        "notes.txt",
+        "shifted",
+    }
