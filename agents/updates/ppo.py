@@ -1,6 +1,8 @@
 """Proximal policy optimisation. With r = π(a|s) / π_old(a|s), it takes several steps of Adam uphill on
 
 L = Σ weights · min(r A, clip(r, 1 − ε, 1 + ε) A).
+
+That minimum is A min(r, 1 + ε) where A is positive, and A max(r, 1 − ε) where it is negative.
 """
 
 import copy
@@ -25,16 +27,13 @@ class Terms(NamedTuple):
     """The terms of L."""
 
     pairs: Tensor  # places in the flattened π
-    old: Tensor  # π_old there
     advantages: Tensor
     weights: Tensor
 
 
-def clipped_objective(pi: Tensor, terms: Terms, clip: float) -> Tensor:
-    ratio = pi.flatten().gather(0, terms.pairs) / terms.old
-    clipped = ratio.detach().clamp(1 - clip, 1 + clip)  # inside the range the two are equal, and outside it is flat
-    smaller = torch.where(ratio * terms.advantages <= clipped * terms.advantages, ratio, clipped)
-    return (terms.weights * terms.advantages * smaller).sum()
+def clipped_objective(ratio: Tensor, gains: Tensor, losses: Tensor, clip: float) -> Tensor:
+    """L, from each pair's sums of the positive and of the negative terms weights · A."""
+    return (gains * ratio.clamp(max=1 + clip) + losses * ratio.clamp(min=1 - clip)).sum()
 
 
 class PPO:
@@ -58,10 +57,11 @@ class PPO:
         old = _rows(record.pi)
         terms, entropy = self._terms(record, old), returns_or_plain(record.metric).entropy
         visits = sums_at(terms.pairs, terms.weights, old.numel()).view_as(old).sum(-1)
-        for minibatch in self._minibatches(record, terms):
+        divisor = old.clamp(min=NEGLIGIBLE)
+        for losses, gains in self._minibatches(record, terms, old.shape):
             with torch.enable_grad():
                 pi = _rows(policy())
-                objective = clipped_objective(pi, minibatch, self.clip)
+                objective = clipped_objective(pi / divisor, gains, losses, self.clip)
                 if entropy:
                     objective = objective + visits @ entropy_bonus(record.mdp, entropy, pi)
                 gradients = torch.autograd.grad(objective, adam.parameters, allow_unused=True)
@@ -97,22 +97,26 @@ class PPO:
             shares = weights / weights.sum()
             advantages = advantages - shares @ advantages
             advantages = advantages / (shares @ advantages**2).sqrt().clamp(min=1e-300)
-        return Terms(pairs, old.take(pairs).clamp(min=NEGLIGIBLE), advantages, weights)
+        return Terms(pairs, advantages, weights)
 
-    def _minibatches(self, record: Record, terms: Terms) -> list[Terms]:
-        """Each stands for all the terms."""
+    def _minibatches(self, record: Record, terms: Terms, shape: torch.Size) -> list[Tensor]:
+        """Each one's sums of negative and of positive terms, [2, rows, A], scaled to stand for all the terms."""
         parts = 1 if record.samples is None else min(self.minibatches, len(terms.pairs))
+        slots = terms.pairs + shape.numel() * (terms.advantages > 0)
+        values = parts * terms.weights * terms.advantages
+
+        def sums(slots: Tensor, values: Tensor) -> Tensor:
+            return sums_at(slots, values, 2 * shape.numel()).view(2, *shape)
+
         if parts == 1:
-            return [terms] * self.epochs
-        orders = shuffles(torch.as_tensor(record.update, dtype=torch.float64)[None], self.epochs, len(terms.pairs))
-        whole = terms._replace(weights=parts * terms.weights)
-        picks = [part for order in orders for part in order.tensor_split(parts)]
-        return [Terms(*(column.gather(0, picked) for column in whole)) for picked in picks]
+            return [sums(slots, values)] * self.epochs
+        orders = shuffles(torch.as_tensor(record.update, dtype=torch.float64)[None], self.epochs, len(slots))
+        return [sums(slots.gather(0, k), values.gather(0, k)) for order in orders for k in order.tensor_split(parts)]
 
     def _log(self, record: Record, new: Tensor, old: Tensor, terms: Terms, visits: Tensor) -> None:
         """KL(π_old ‖ π), and the share of terms whose ratio has left the range."""
         divergences = (old * (old.clamp(min=NEGLIGIBLE).log() - new.clamp(min=NEGLIGIBLE).log())).sum(-1)
-        is_outside = (new.take(terms.pairs) / terms.old - 1).abs() > self.clip
+        is_outside = ((new - old).abs() > self.clip * old).take(terms.pairs)
         logged = {"kl": visits @ divergences, "clipped_share": (terms.weights * is_outside).sum()}
         record.logged.update({name: number_of(total / visits.sum()) for name, total in logged.items()})
 
