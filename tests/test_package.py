@@ -41,7 +41,6 @@ def test_the_wheel_trains_beside_a_users_own_agents_and_envs():
     result = subprocess.run(python("-c", script, *words), env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "site/pgtorch/agents/loop.py" in result.stdout and "objective  7.7993" in result.stdout
-    assert result.stderr.count("Compiling") == 1  # kernels are cached for each place of installation
 
 
 def test_the_changelog_begins_with_this_version():

@@ -25,6 +25,7 @@ from pgtorch.agents.estimators.critics import LinearCritic, NetworkCritic, Table
 from pgtorch.agents.estimators.env_reinforce import THROUGH_STEP, check_own_start
 from pgtorch.agents.estimators.env_streams import RealStreams
 from pgtorch.agents.estimators.reinforce import estimate_from
+from pgtorch.analysis.moments import Moments, actor_critic_moments
 from pgtorch.envs.features import state_features
 from pgtorch.envs.readers.toy_text import Env
 from pgtorch.errors import InputError, RunError, check_count, check_number
@@ -32,6 +33,7 @@ from pgtorch.estimators.actor_critic import GAE_DECAY, behaviour_of, gae_trace
 from pgtorch.estimators.protocol import Estimate
 from pgtorch.estimators.trace import Trace, score_gradient
 from pgtorch.model.checks import as_tensor, plain_policies
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective
 from pgtorch.sampling.setup import Generators, draw_seeds
 from pgtorch.sampling.streams import Steps, check_room, new_streams, play_streams, rules_of, trace_back
@@ -149,6 +151,23 @@ class ActorCritic:
         found = estimate_from(*self._latest, objective)
         logged = {"critic_error": self._error} if self._error else {}
         return replace(found, samples=self._samples, logged=found.logged | logged)
+
+    def moments(self, mdp: TabularMDP, pi: Any, metric: Objective, **changes: Any) -> Moments:
+        """The exact moments of one whole episode, with the critic as it is, and any `changes` to its options."""
+        table = as_tensor(pi() if callable(pi) else pi).detach()
+        (member,) = self.members_for(mdp, table.shape, self.trace(metric), torch.Generator())
+        values = self._values(member, table.flatten(0, -2)).view(table.shape[:-1])
+        options: dict[str, Any] = {
+            "horizon": self.horizon,
+            "trace_decay": self.trace_decay,
+            "center": member.center.item(),
+        }
+        options |= {"behavior": behaviour_named(self.behavior, mdp.mask), "discount_steps": self.discount_steps}
+        if self.critic == "action":
+            options["action_critic"] = member.critic.values.view_as(table) - values[..., None]
+        else:
+            options["critic"] = values
+        return actor_critic_moments(mdp, pi, metric, **options | changes)
 
     def _play(
         self, mdp: Any, member: Member, acting: Tensor, trace: Trace, index: int, batch: tuple[int, ...]

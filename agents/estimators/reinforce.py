@@ -1,5 +1,6 @@
 """REINFORCE with a state baseline that it learns as it goes."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,11 +8,13 @@ from torch import Tensor
 
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.recording import number_of
+from pgtorch.analysis.moments import Moments, reinforce_moments
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.protocol import Estimate
 from pgtorch.estimators.reinforce import TRACE_DECAY, reinforce_gradient
 from pgtorch.estimators.trace import Trace
 from pgtorch.model.checks import as_tensor, in_form_of
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective
 from pgtorch.sampling.setup import Generators
 from pgtorch.sampling.sums import Tally
@@ -87,6 +90,18 @@ class Reinforce:
 
     def as_estimate(self, objective: Tensor) -> Estimate:
         return Estimate(objective) if self.tally is None else estimate_from(self.tally, *self._latest, objective)
+
+    def moments(self, mdp: TabularMDP, pi: Any, metric: Objective, **changes: Any) -> Moments:
+        """The exact moments of one episode, with what it has learned so far, and any `changes` to its options."""
+        shape = (pi() if callable(pi) else pi).shape[:-1]
+        means = torch.zeros(math.prod(shape) + 1) if self.running is None else running_means(self.running)
+        options: dict[str, Any] = {
+            "horizon": self.horizon,
+            "trace_decay": self.trace_decay,
+            "discount_steps": self.discount_steps,
+        }
+        options |= {"center": float(means[-1]), "baseline": means[:-1].view(shape) if self.baseline else None}
+        return reinforce_moments(mdp, pi, metric, **options | changes)
 
     def _policies(self, mdp: Any, pi: Tensor, trace: Trace) -> Tensor:
         return trace.policies(mdp, pi)

@@ -16,7 +16,7 @@ from pgtorch.commands.cli import say, table
 from pgtorch.commands.lambda_audit import LAMBDAS, audit_lambdas, describe, own_subject, subject_with
 from pgtorch.envs.readers.sources import open_world
 from pgtorch.errors import InputError, check_count, check_number, printable
-from pgtorch.experiments.parts import build, seeded
+from pgtorch.experiments.parts import build, part_of, seeded
 from pgtorch.experiments.saved import trained_policy
 from pgtorch.experiments.settings import Settings
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure
@@ -24,7 +24,7 @@ from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.policies import SoftmaxPolicy
 from pgtorch.objectives.metrics import AverageValue
 
-_BUILT_IN, _TRACES = ("reinforce", "actor-critic"), (0.5, 0.9, 0.97, 0.99, 0.999)
+_TRACES = (0.5, 0.9, 0.97, 0.99, 0.999)
 _HEADER = ["", "horizon", "bias", "sampled", "H=∞", "angle", "sampled", "variance", "sampled", "episodes"]
 _KEY = """\
 bias      the norm of the mean error, over the gradient's norm; H=∞ is the same with no horizon
@@ -60,9 +60,10 @@ def audit(
     if mdp is None:
         raise InputError(f"{note} An audit needs the exact gradient.")
     check_size(mdp.n_states)
-    if run and settings.gradient == (gradient or settings.gradient) in _BUILT_IN and ":" not in settings.metric:
+    kind = part_of(replace(settings, gradient=gradient or settings.gradient), "gradient").audit
+    if run and kind and gradient in (None, settings.gradient) and not part_of(settings, "metric").is_own:
         own, count = own_subject(run, replace(saved, config=settings)), episodes or settings.episodes
-        if settings.gradient == "actor-critic":
+        if kind == "lambdas":
             title = f"{settings.env} at {where}, by its own critic and parameters"
             return audit_lambdas(own, traces or (*LAMBDAS, settings.trace_decay), count, title, out)
         with suppress(InputError):  # the variants below have their own, wider, limits
@@ -72,7 +73,7 @@ def audit(
     if pi.ndim > 2:
         raise InputError(f"{run} has a timed policy, and the variants of an audit take a stationary one.")
     value = AverageValue(settings.gamma, "initial" if settings.weights == "stationary" else settings.weights)
-    if gradient == "actor-critic":
+    if kind == "lambdas":
         subject = subject_with(critic, mdp, SoftmaxPolicy.from_logits(pi.log()), value)
         title = f"{settings.env} at {where}, gamma {value.gamma:.12g}, with the {critic} critic"
         return audit_lambdas(subject, traces or LAMBDAS, episodes or Settings.episodes, title, out)
@@ -101,9 +102,9 @@ def _audit_variants(
     titles = f"Average value, gamma {value.gamma:.12g}, weights {value.weights}", "Average reward, by trace"
     parts = {title: [f for f in part if f] for title, part in zip(titles, (findings[:4], findings[4:]), strict=True)}
     if not any(findings):
+        advice = " Audit a run that stopped before it converged, with fewer --updates." if is_run else ""
         raise InputError(
-            "the true gradients are 0 at this policy, to within rounding, so no error can be measured against them."
-            + " Audit a run that stopped before it converged, with fewer --updates." * is_run
+            f"the true gradients are 0 at this policy, to within rounding, so no error can be measured.{advice}"
         )
     say(f"{settings.env} at {subject}; gradients by tabular logits")
     for title, part in parts.items():

@@ -21,10 +21,12 @@ from pgtorch.envs.readers.toy_text import Env, discrete, step
 from pgtorch.envs.readers.verify import Witness
 from pgtorch.errors import InputError, check_count
 from pgtorch.estimators.trace import default_horizon
+from pgtorch.experiments.parts import build, part_of
 from pgtorch.experiments.saved import trained_policy, world_of
 from pgtorch.experiments.settings import Settings
 from pgtorch.objectives.finite_horizon import MAX_TIME_LIMIT, FiniteHorizon
 from pgtorch.objectives.metrics import AverageReward, AverageValue
+from pgtorch.objectives.protocol import returns_of
 from pgtorch.sampling.global_chance import seeded_globals
 
 _LONGEST_DEFAULT, _FRAMES = 5000, 200
@@ -70,7 +72,7 @@ class _Trial:
     def __init__(
         self, settings: Settings, world: World, pi: Tensor, episodes: int, horizon: int | None, seed: int
     ) -> None:
-        self.pi, self.long_run = pi, settings.metric == "reward" or settings.weights == "stationary"
+        self.pi, self.long_run = pi, part_of(settings, "metric").is_long_run(settings)
         self.mdp = world.mdp.continuing() if world.mdp and self.long_run else world.mdp
         self.gamma = 1.0 if self.long_run else settings.gamma
         self.metric = AverageReward() if self.long_run else AverageValue(self.gamma)
@@ -107,7 +109,7 @@ class _Trial:
 
 def _long_run_rows(trial: _Trial, settings: Settings, notes: list[str]) -> list[list[str]]:
     notes.append("The first steps differ from the long run by the time that it takes to settle.")
-    if settings.metric == "value":
+    if returns_of(build(settings, "metric")).scale != 1:
         notes.append("The run's objective is the long-run figure over 1 − gamma.")
     if trial.limit:
         notes.append(f"The environment's time limit of {trial.limit} steps is no part of the metric, and was lifted.")

@@ -1,21 +1,23 @@
 """The audit of an estimator by its own options: exact errors, and for actor-critic those at each λ."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from pgtorch.agents.estimators.actor_critic import behaviour_named
-from pgtorch.analysis.moments import Moments, actor_critic_moments, reinforce_moments
+from pgtorch.analysis.moments import Moments, actor_critic_moments
 from pgtorch.analysis.td import td_fixed_point
 from pgtorch.commands.cli import say, table
 from pgtorch.envs.features import state_features
+from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, printable
+from pgtorch.experiments.parts import build
 from pgtorch.experiments.records import checkpoint
 from pgtorch.experiments.records.folder import CHECKPOINT
 from pgtorch.experiments.saved import Run
@@ -58,25 +60,10 @@ class Subject(NamedTuple):
 def own_subject(folder: Path, run: Run) -> Subject:
     """A run's built-in estimator, with what it has learned."""
     assert run.world is not None and run.policy is not None
-    settings, state, metric = run.config, checkpoint.load(folder / CHECKPOINT)["estimator"], run.metric
-    kwargs, shape = settings.gradient_kwargs, run.policy().shape
+    estimator = build(replace(run.config, sampler="auto"), "gradient", World.of(run.world, {}))
+    estimator.load_state_dict(checkpoint.load(folder / CHECKPOINT).get("estimator", {}))
     policy = run.policy if trainable(run.policy) else SoftmaxPolicy.from_logits(run.policy().double().log())
-    options: dict[str, Any] = {"horizon": settings.horizon, "discount_steps": kwargs.get("discount_steps", True)}
-    if settings.gradient == "reinforce":
-        sums, weights = state["running"].numpy().T if state else np.zeros((2, shape[:-1].numel() + 1))
-        means = sums / np.maximum(weights, 1e-200)
-        options |= {"center": means[-1], "baseline": means[:-1].reshape(shape[:-1]) * kwargs.get("baseline", True)}
-        return Subject(run.world, policy, metric, partial(reinforce_moments, **options))
-    if not state["members"]:
-        raise InputError(f"{folder} has made no update, so it has no critic.")
-    (member,) = state["members"]
-    options |= {"center": member["center"], "behavior": behaviour_named(kwargs.get("behavior"), run.world.mask)}
-    if kwargs.get("critic") == "action":
-        q = np.asarray(member["critic"]["values"]).reshape(shape)
-        options["action_critic"] = q - (policy().detach().numpy() * q).sum(-1, keepdims=True)
-    else:
-        options["critic"] = member["critic"]["values"].reshape(shape[:-1])
-    return Subject(run.world, policy, metric, partial(actor_critic_moments, **options))
+    return Subject(run.world, policy, run.metric, estimator.moments)
 
 
 def subject_with(critic: str, mdp: TabularMDP, policy: nn.Module, metric: Objective) -> Subject:

@@ -77,7 +77,8 @@ def read_traces(roots: Sequence[Path], x: str, y: str, relative: bool) -> list[T
             traces.append(Trace(_settings_of(folder, versions), history["update"], history[x], values))
     if not traces:
         check_key(y, columns or [y], "logged value")
-        raise InputError(f"none of these runs has logged {y}." + " With no model, try --y estimate." * (y == "gap"))
+        advice = " With no model, try --y estimate." if y == "gap" else ""
+        raise InputError(f"none of these runs has logged {y}.{advice}")
     if len(traces) < len(folders):
         warnings.warn(
             f"{len(folders) - len(traces):,} of {len(folders):,} runs have not logged {y}, and are left out.",
@@ -122,7 +123,9 @@ def curves_of(traces: list[Trace], over: Sequence[str]) -> list[Curve]:
             )
         picked = [[(t.x[keep := np.isin(t.updates, shared)], t.y[keep]) for t in unit] for unit in units]
         x, y = np.array([np.mean(unit, 0) for unit in picked]).swapaxes(0, 1)
-        curves.append(Curve(label or "default" * bool(named), x.mean(0), y.mean(0), half_width(y), len(units)))
+        if named and not label:
+            label = "default"
+        curves.append(Curve(label, x.mean(0), y.mean(0), half_width(y), len(units)))
     return curves
 
 
@@ -154,10 +157,12 @@ def plot(
     for index, curve in enumerate(curves):
         shown, (dash, colour) = curve.x > (0 if log_x else -1), divmod(index, len(PALETTE))
         at, mean, spread = curve.x[shown], curve.mean[shown].clip(min=floor), curve.spread[shown]
-        label = printable(", ".join(filter(None, [curve.label, f"n = {curve.units}" * (curve.units > 1)])))
+        label = printable(", ".join(filter(None, [curve.label, f"n = {curve.units}" if curve.units > 1 else ""])))
         axes.plot(at, mean, _DASHES[dash], color=PALETTE[colour], label=label, linewidth=1.6)
         axes.fill_between(at, mean - spread, mean + spread, color=PALETTE[colour], alpha=0.22, linewidth=0)
-    name = _NAMES.get(y, y.replace("_", " ").capitalize()) + ",\nrelative to the first" * relative
+    name = _NAMES.get(y, y.replace("_", " ").capitalize())
+    if relative:
+        name += ",\nrelative to the first"
     axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear", xlabel=_NAMES[x])
     if not log_x:
         shorten_ticks(axes.xaxis)

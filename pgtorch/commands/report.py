@@ -13,7 +13,7 @@ from pgtorch.agents.replay import why_eager
 from pgtorch.commands.cli import quoted, table
 from pgtorch.envs.readers.sources import World
 from pgtorch.experiments import plugins
-from pgtorch.experiments.parts import build, build_learner
+from pgtorch.experiments.parts import build, build_learner, part_of
 from pgtorch.experiments.records import checkpoint
 from pgtorch.experiments.records.folder import CHECKPOINT, PICTURE, read_metrics, read_summary
 from pgtorch.experiments.saved import stored_policy
@@ -28,16 +28,12 @@ _MAX_ROWS, _MAX_COLUMNS, _LINE = 32, 40, 110
 
 
 def metric_name(settings: Settings) -> str:
-    weights = f"state {settings.weights}" if isinstance(settings.weights, int) else f"{settings.weights} weights"
-    names = {"value": f"average value (gamma {settings.gamma:.12g}, {weights})", "reward": "average reward"}
-    if settings.time_limit:
-        names["value"] = f"return within {settings.time_limit:,} steps (gamma {settings.gamma:.12g}, {weights})"
-    if settings.metric not in names:
-        takes_gamma = plugins.accepted(plugins.load(settings.metric), gamma=settings.gamma)
-        if takes_gamma and settings.metric_kwargs.get("gamma", settings.gamma) == settings.gamma:
-            return f"objective {settings.metric} (gamma {settings.gamma:.12g})"
-        return f"objective {settings.metric}"
-    return names[settings.metric] + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
+    if describe := part_of(settings, "metric").describe:
+        return describe(settings) + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
+    takes_gamma = plugins.accepted(plugins.load(settings.metric), gamma=settings.gamma)
+    if takes_gamma and settings.metric_kwargs.get("gamma", settings.gamma) == settings.gamma:
+        return f"objective {settings.metric} (gamma {settings.gamma:.12g})"
+    return f"objective {settings.metric}"
 
 
 def heading(settings: Settings, world: World, seeds: int, steps_env: bool) -> str:
@@ -93,13 +89,13 @@ def _digits(value: float) -> str:
 
 def _advice(settings: Settings, gaps: Array, best: float) -> list[str]:
     """What is known to close a gap that is left: by the run's own history, or by theory."""
-    if len(gaps) < 2 or gaps[-1] <= 1e-6 * max(gaps[0], abs(best)) or settings.gradient != "exact":
+    if len(gaps) < 2 or gaps[-1] <= 1e-6 * max(gaps[0], abs(best)) or not part_of(settings, "gradient").is_exact:
         return []
     advice = []
     if gaps[-1] < 0.99 * gaps[-2]:
         advice.append("The gap was still falling, so more --updates would narrow it.")
-    is_discounted = settings.metric == "value" and settings.gamma < 1
-    if is_discounted and settings.policy == "table" and settings.optimizer in ("adam", "sgd"):
+    has_advantages = knows(build(settings, "metric"), "advantages")
+    if has_advantages and part_of(settings, "policy").is_tabular and part_of(settings, "optimizer").can_stall:
         advice.append("With exact gradients and a table, --optimizer natural converges to the optimum.")
     return advice
 
@@ -117,7 +113,7 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     (first, settings), lines = next(iter(runs.items())), [""]
     summaries = [read_summary(path) or {} for path in runs]
     if len(runs) == 1 and settings.record == "full" and world.mdp is not None:
-        pi = stored_policy(checkpoint.load(first / CHECKPOINT))().detach().double()
+        pi = stored_policy(checkpoint.load(first / CHECKPOINT), settings)().detach().double()
         lines += _policy_lines(world.mdp, pi, settings.gamma, settings.time_limit)
 
     def result(key: str, form: str, remark: str = "") -> str:
@@ -134,10 +130,10 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
         digits = _digits(summaries[0]["optimum"])
         lines.append(result("objective", digits))
         lines.append(result("optimum", digits, "  (regularised)" if settings.entropy else ""))
-        if settings.time_limit and settings.policy != "timed":
+        if settings.time_limit and not part_of(settings, "policy").is_timed:
             lines.append(result("gap", ".2e", "  (a bound: the optimum is that of a policy that knows the step)"))
         else:
-            is_tabular = settings.policy in ("table", "timed")
+            is_tabular = part_of(settings, "policy").is_tabular
             lines.append(result("gap", ".2e", "" if is_tabular else "  (to the tabular optimum)"))
             lines += _advice(settings, read_metrics(first)["gap"], summaries[0]["optimum"])
     lines += ["", f"Saved in {out}"]

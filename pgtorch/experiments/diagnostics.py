@@ -38,14 +38,19 @@ def _or_none(metric: Objective, mdp: TabularMDP, pis: Tensor) -> list[Any]:
 
 
 def policy_columns(
-    mdp: TabularMDP | None, pis: Tensor, objectives: Sequence[Any], settings: Settings, best: float | None
+    mdp: TabularMDP | None,
+    pis: Tensor,
+    objectives: Sequence[Any],
+    settings: Settings,
+    trained: Objective,
+    best: float | None,
 ) -> list[Row]:
     """What any run can log of policies [B, S, A], given their exact objectives."""
     columns = {"objective": objectives, "gap": [None if best is None else best - value for value in objectives]}
     if mdp is not None and pis.ndim == 3:  # a timed policy has no value without its time limit
         weights = settings.weights if settings.gamma < 1 or settings.weights != "stationary" else "initial"
         for name, metric in (("value", AverageValue(settings.gamma, weights)), ("reward", AverageReward())):
-            known = name == settings.metric and not settings.entropy and not settings.time_limit
+            known = type(metric) is type(trained) and repr(metric) == repr(trained)
             columns[f"average_{name}"] = objectives if known else _or_none(metric, mdp, pis)
     columns["entropy"] = [float(each.mean()) + 0.0 for each in entropies(pis).numpy()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -66,7 +71,9 @@ def rows_of(
         record.objective.sum().item() if record.is_exact else truth and truth[0]
         for record, truth in zip(records, truths, strict=True)
     ]
-    rows = policy_columns(records[0].mdp, torch.stack([record.pi for record in records]), objectives, settings, best)
+    rows = policy_columns(
+        records[0].mdp, torch.stack([record.pi for record in records]), objectives, settings, records[0].metric, best
+    )
     for row, record, truth in zip(rows, records, truths, strict=True):
         gradient = record.gradient.numpy()
         row["gradient_norm"] = size = float(norm(gradient))

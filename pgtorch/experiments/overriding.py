@@ -8,7 +8,7 @@ from typing import Any
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
 from pgtorch.experiments import plugins
-from pgtorch.experiments.parts import OFFERED, optimizer_defaults, optimizer_of
+from pgtorch.experiments.parts import OFFERED, optimizer_defaults, optimizer_of, part_of
 from pgtorch.experiments.settings import AUTO, Settings
 
 #: What the choice of optimiser, and its defaults, depend on.
@@ -57,7 +57,7 @@ def with_own_defaults(settings: Settings, asked: Collection[str], recorded: Coll
                     raise InputError(f"{name} is {value}, but {kind}_kwargs makes it {kwargs[name]}. Give it once.")
                 settings = _recording(settings, kind, name, kwargs[name])
             elif name not in parameters:
-                is_used = name == "time_limit" and settings.policy == "timed"
+                is_used = name == "time_limit" and part_of(settings, "policy").is_timed
                 if name in asked and not is_used:
                     raise InputError(f"{reference} has no parameter `{name}`, so it would ignore {name} = {value}.")
             elif name not in (*asked, *recorded) and parameters[name].default is not inspect.Parameter.empty:

@@ -25,7 +25,7 @@ from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError
 from pgtorch.estimators.protocol import estimate, exact
 from pgtorch.experiments import plugins
-from pgtorch.experiments.settings import AUTO, Settings
+from pgtorch.experiments.settings import AUTO, EXTERNAL, Settings
 from pgtorch.model.policies import LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy, is_table, trainable
 from pgtorch.objectives.finite_horizon import FiniteHorizon
 from pgtorch.objectives.metrics import AverageReward, AverageValue
@@ -38,10 +38,23 @@ OFFERED = {"metric": _OF_OBJECTIVE, "policy": ("init_scale",), "gradient": _SAMP
 
 
 class Part(NamedTuple):
-    """make(settings, *context, **kwargs) gives the part. An optimiser has defaults(policy, metric, is_exact)."""
+    """How to make a part, and all that other code may need to know of it without making it."""
 
-    make: Callable[..., Any]
-    defaults: Callable[[nn.Module, Objective, bool], dict[str, Any]] = lambda *_: {}
+    make: Callable[..., Any]  # make(settings, *context, **kwargs)
+    is_own: bool = False  # a user's module:name
+    # An objective's:
+    describe: Callable[[Settings], str] | None = None
+    is_long_run: Callable[[Settings], bool] = lambda settings: False
+    # A policy's:
+    is_tabular: bool = False  # it can reach the optimum
+    is_timed: bool = False
+    load: Callable[[dict[str, Any]], nn.Module] | None = None  # from its state_dict
+    # An estimator's:
+    is_exact: bool = False
+    audit: str = ""  # how `audit` examines it: by "variants", "lambdas" or "groups"
+    # An optimiser's:
+    defaults: Callable[[nn.Module, Objective, bool], dict[str, Any]] = lambda policy, metric, is_exact: {}
+    can_stall: bool = False  # on a plateau that the natural gradient would leave
 
 
 def _scatter(settings: Settings, last: nn.Parameter, inputs: torch.Tensor, generator: torch.Generator) -> None:
@@ -70,7 +83,7 @@ def _timed(settings: Settings, world: World, generator: torch.Generator) -> nn.M
 def _value(settings: Settings) -> Objective:
     if settings.time_limit is None:
         return AverageValue(settings.gamma, settings.weights, settings.entropy)
-    timed = settings.policy == "timed" or None
+    timed = part_of(settings, "policy").is_timed or None
     return FiniteHorizon(settings.time_limit, settings.gamma, settings.weights, settings.entropy, timed=timed)
 
 
@@ -78,6 +91,25 @@ def _reward(settings: Settings) -> Objective:
     if settings.time_limit is not None:
         raise InputError("the long run has no time_limit. Use the metric value, with gamma = 1 for a total")
     return AverageReward(settings.entropy)
+
+
+def _describe_value(settings: Settings) -> str:
+    weights = f"state {settings.weights}" if isinstance(settings.weights, int) else f"{settings.weights} weights"
+    name = f"return within {settings.time_limit:,} steps" if settings.time_limit else "average value"
+    return f"{name} (gamma {settings.gamma:.12g}, {weights})"
+
+
+def _load_table(state: dict[str, Any]) -> nn.Module:
+    return SoftmaxPolicy.from_logits(state["logits"], state.get("allowed"))
+
+
+def _load_linear(state: dict[str, Any]) -> nn.Module:
+    return LinearSoftmaxPolicy(state["features"], state.get("allowed"))
+
+
+def _load_mlp(state: dict[str, Any]) -> nn.Module:
+    hidden, n_actions = state["outer"].shape
+    return MLPPolicy(state["features"], n_actions, hidden, torch.Generator(), state.get("allowed"))
 
 
 def _linear(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
@@ -127,19 +159,35 @@ def _natural_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> d
     )
 
 
+def _adam_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[str, Any]:
+    return adam_defaults(type(policy), metric, is_exact)
+
+
+def _sgd(settings: Settings, policy: nn.Module, **kwargs: Any) -> Any:
+    return torch.optim.SGD(trainable(policy), **kwargs)
+
+
 PARTS: dict[str, dict[str, Part]] = {
-    "metric": {"value": Part(_value), "reward": Part(_reward)},
-    "policy": {"table": Part(_table), "timed": Part(_timed), "linear": Part(_linear), "mlp": Part(_mlp)},
+    "metric": {
+        "value": Part(_value, describe=_describe_value, is_long_run=lambda settings: settings.weights == "stationary"),
+        "reward": Part(_reward, describe=lambda settings: "average reward", is_long_run=lambda settings: True),
+    },
+    "policy": {
+        "table": Part(_table, load=_load_table, is_tabular=True),
+        "timed": Part(_timed, load=_load_table, is_tabular=True, is_timed=True),
+        "linear": Part(_linear, load=_load_linear),
+        "mlp": Part(_mlp, load=_load_mlp),
+    },
     "gradient": {
-        "exact": Part(lambda settings, world: exact),
-        "reinforce": Part(_reinforce),
-        "actor-critic": Part(_actor_critic),
+        "exact": Part(lambda settings, world: exact, is_exact=True),
+        "reinforce": Part(_reinforce, audit="variants"),
+        "actor-critic": Part(_actor_critic, audit="lambdas"),
     },
     "optimizer": {
-        "adam": Part(_adam, lambda policy, metric, is_exact: adam_defaults(type(policy), metric, is_exact)),
-        "sgd": Part(lambda settings, policy, **kwargs: torch.optim.SGD(trainable(policy), **kwargs), _sgd_defaults),
-        "ppo": Part(lambda settings, policy, **kwargs: PPO(**kwargs), _ppo_defaults),
-        "natural": Part(lambda settings, policy, **kwargs: NaturalGradient(**kwargs), _natural_defaults),
+        "adam": Part(_adam, defaults=_adam_defaults, can_stall=True),
+        "sgd": Part(_sgd, defaults=_sgd_defaults, can_stall=True),
+        "ppo": Part(lambda settings, policy, **kwargs: PPO(**kwargs), defaults=_ppo_defaults),
+        "natural": Part(lambda settings, policy, **kwargs: NaturalGradient(**kwargs), defaults=_natural_defaults),
     },
 }
 
@@ -180,16 +228,16 @@ _OWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def _part(settings: Settings, kind: str) -> Part:
+def part_of(settings: Settings, kind: str) -> Part:
     name = getattr(settings, kind)
-    if name not in PARTS[kind] and ":" not in name:
+    if name not in PARTS[kind] and ":" not in name and name not in (EXTERNAL, AUTO):
         raise InputError(f"{kind} must be {', '.join(PARTS[kind])} or module:name, not {name!r}.")
-    return PARTS[kind].get(name, Part(_OWN[kind]))
+    return PARTS[kind].get(name, Part(_OWN[kind], is_own=True))
 
 
 def build(settings: Settings, kind: str, *context: Any, **kwargs: Any) -> Any:
     """The metric, policy, gradient or optimizer that the settings name. This imports any `module:name`."""
-    make = _part(settings, kind).make
+    make = part_of(settings, kind).make
     try:
         return make(settings, *context, **getattr(settings, f"{kind}_kwargs"), **kwargs)
     except (TypeError, ValueError, IndexError, AssertionError) as error:
@@ -208,7 +256,7 @@ def build_learner(settings: Settings, world: World) -> Learner:
 
 def resolve(settings: Settings, world: World) -> Settings:
     """Refuse combinations that make no sense, and write out the defaults that depend on other settings."""
-    is_exact = settings.gradient == "exact"
+    is_exact = part_of(settings, "gradient").is_exact
     if world.mdp is None and is_exact:
         raise InputError(f"{world.note} Exact gradients need one; --gradient reinforce samples through env.step.")
     if is_exact and (unused := [name for name in _SAMPLING if getattr(settings, name) != getattr(Settings, name)]):
@@ -243,7 +291,7 @@ def optimizer_of(settings: Settings, world: World) -> str:
     policy, metric = _policy_and_metric(settings, world)
     if not is_table(policy) or not knows(metric, "advantages"):
         return "adam"
-    if settings.gradient in PARTS["gradient"]:
+    if not part_of(settings, "gradient").is_own:
         return "natural"
     trial = estimate(build(settings, "gradient", world), world.mdp, policy(), metric, seeded(settings.seed))
     return "adam" if trial.advantages is None else "natural"
@@ -252,12 +300,13 @@ def optimizer_of(settings: Settings, world: World) -> str:
 def optimizer_defaults(settings: Settings, world: World) -> dict[str, Any]:
     """The default `lr` and arguments of the optimiser that is named, as `config.toml` holds them."""
     policy, metric = _policy_and_metric(settings, world)
-    defaults = _part(settings, "optimizer").defaults(policy, metric, settings.gradient == "exact")
+    defaults = part_of(settings, "optimizer").defaults(policy, metric, part_of(settings, "gradient").is_exact)
     return {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()}
 
 
 def steps_env(settings: Settings, world: World) -> bool:
-    samples = settings.gradient in PARTS["gradient"] and settings.gradient != "exact"
+    estimator = part_of(settings, "gradient")
+    samples = not estimator.is_own and not estimator.is_exact
     return samples and (settings.sampler == "env" or world.mdp is None)
 
 

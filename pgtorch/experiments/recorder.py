@@ -86,7 +86,7 @@ class Recorder:
         pi = one_policy(self._mdp, pi, is_timed(self._metric))
         env_steps = check_count("env_steps, the steps so far,", env_steps, self._env_steps)
         objective = float(self._metric(self._mdp, pi))
-        (row,) = policy_columns(self._mdp, pi[None], [objective], self._writer.settings, self._best)
+        (row,) = policy_columns(self._mdp, pi[None], [objective], self._writer.settings, self._metric, self._best)
         self._pi, self._env_steps = pi, env_steps
         self._update += 1
         self._writer.log(self._update, env_steps, row)
@@ -107,7 +107,7 @@ class Recorder:
             if writer and self._update >= 0:
                 self._save(writer)
                 if error is None:
-                    writer.finish(self._pi, self._best)
+                    writer.finish(self._pi, self._best, self._metric)
             else:  # nothing was logged, so leave nothing in the way of another try
                 for name in (files.CONFIG, files.WORLD):
                     (self._path / name).unlink(missing_ok=True)

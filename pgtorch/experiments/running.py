@@ -18,7 +18,7 @@ from pgtorch.agents.record import Record
 from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, RunError
 from pgtorch.experiments.diagnostics import Row, Truth, check_logged, rows_of, truth_of
-from pgtorch.experiments.parts import build, build_learner, resolve, seeded
+from pgtorch.experiments.parts import build, build_learner, part_of, resolve, seeded
 from pgtorch.experiments.records import checkpoint, folder
 from pgtorch.experiments.resuming import restore, state_of
 from pgtorch.experiments.settings import PART_SETTINGS, Settings
@@ -69,7 +69,7 @@ def train(
     Once `stop()` is true, it saves each run and ends.
     """
     shared = next(iter(runs.values()))
-    tables = (shared.time_limit or 1) if shared.policy == "timed" else 1
+    tables = (shared.time_limit or 1) if part_of(shared, "policy").is_timed else 1
     size = max(1, min(_GROUP_SIZE, _GROUP_PAIRS // (tables * math.prod(world.shape))))
     items, done = list(runs.items()), 0
     try:
@@ -101,6 +101,7 @@ class _Group:
 
     def __init__(self, settings: Settings, world: World, best: float | None, updates: int) -> None:
         self.settings, self.mdp, self.best, self.updates = settings, world.mdp, best, updates
+        self.is_exact = part_of(settings, "gradient").is_exact
         self.learners: list[Learner] = []
         self.writers: list[RunWriter] = []
         self.rows: list[Row] = []
@@ -136,20 +137,21 @@ class _Group:
         except (InputError, RunError) as error:
             for writer in self.writers:
                 writer.flush()
-            raise RunError(f"{error}{' The last checkpoint stays.' * (self.settings.record == 'full')}") from error
+            comfort = " The last checkpoint stays." if self.settings.record == "full" else ""
+            raise RunError(f"{error}{comfort}") from error
         for writer, record in zip(self.writers, records, strict=True):
-            writer.finish(record.pi, self.best)
+            writer.finish(record.pi, self.best, record.metric)
         yield self.updates
 
     def _wanted(self, number: int) -> int:
         """The next logged update or, for its truth, the one before."""
         logged = folder.next_logged(number - 1) if number else 0
-        return logged if self.settings.gradient == "exact" else max(logged - 1, number)
+        return logged if self.is_exact else max(logged - 1, number)
 
     def _truths(self) -> list[Truth | None]:
         """What the next update's estimates will be judged against, if they are sampled and will be logged."""
         logged = folder.is_logged(self.updates) or self.updates == self.settings.updates
-        if not logged or self.mdp is None or self.settings.gradient == "exact":
+        if not logged or self.mdp is None or self.is_exact:
             return [None] * len(self.learners)
         self._check_finite()
         return [truth_of(self.mdp, learner) for learner in self.learners]

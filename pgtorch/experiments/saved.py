@@ -13,7 +13,7 @@ from torch import nn
 from pgtorch._runtime.compiled import Array
 from pgtorch.envs.readers.sources import World, is_file, open_world
 from pgtorch.errors import InputError
-from pgtorch.experiments.parts import build
+from pgtorch.experiments.parts import build, part_of
 from pgtorch.experiments.records import checkpoint
 from pgtorch.experiments.records.folder import (
     CHECKPOINT,
@@ -26,7 +26,7 @@ from pgtorch.experiments.records.folder import (
 )
 from pgtorch.experiments.settings import Settings
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.model.policies import FixedPolicy, LinearSoftmaxPolicy, MLPPolicy, SoftmaxPolicy
+from pgtorch.model.policies import FixedPolicy
 from pgtorch.objectives.protocol import Objective
 
 
@@ -68,25 +68,17 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         saved = checkpoint.load(path / CHECKPOINT)
         if world is not None and saved.get("world") not in (None, world.fingerprint()):
             raise another_world(path)
-        policy = stored_policy(saved)
+        policy = stored_policy(saved, Settings().changed(saved["settings"]))
     return Run(config, world, policy, read_metrics(path), read_summary(path))
 
 
-def stored_policy(saved: dict[str, Any]) -> nn.Module:
-    """The policy in a checkpoint."""
-    if "pi" in saved:
+def stored_policy(saved: dict[str, Any], settings: Settings) -> nn.Module:
+    """The policy in a checkpoint. One that is not ours to rebuild comes as its probabilities."""
+    load = part_of(settings, "policy").load
+    if "pi" in saved or load is None:
         return FixedPolicy(saved["pi"])
-    state = saved["policy"]
-    policy: nn.Module
-    allowed = state.get("allowed")
-    if "logits" in state:
-        policy = SoftmaxPolicy.from_logits(state["logits"], allowed)
-    elif "weights" in state:
-        policy = LinearSoftmaxPolicy(state["features"], allowed)
-    else:
-        hidden, n_actions = state["outer"].shape
-        policy = MLPPolicy(state["features"], n_actions, hidden, torch.Generator(), allowed)
-    policy.load_state_dict(state)
+    policy = load(saved["policy"])
+    policy.load_state_dict(saved["policy"])
     return policy
 
 

@@ -11,6 +11,7 @@ from pgtorch.experiments.plugins import code_digest
 from pgtorch.experiments.records import checkpoint, folder
 from pgtorch.experiments.settings import Settings
 from pgtorch.model.mdp import TabularMDP
+from pgtorch.objectives.protocol import Objective, knows, returns_of
 
 
 def is_pictured(update: int) -> bool:
@@ -71,7 +72,7 @@ class RunWriter:
             about = {"updates": updates, "settings": self.settings.stored(), "world": fingerprint(self.world)}
             checkpoint.save(self.path / folder.CHECKPOINT, about | {"code": self.code} | state)
 
-    def finish(self, pi: Tensor, best: float | None) -> None:
+    def finish(self, pi: Tensor, best: float | None, metric: Objective) -> None:
         """End the run at the row last logged, which is about `pi`."""
         row = self._row
         self.draw(row["update"], pi, final=True)
@@ -82,4 +83,6 @@ class RunWriter:
         results |= {"optimum": best, "gap": row["gap"]}
         extras = {"estimate": row.get("estimate"), "note": self.world.note or None, "world": fingerprint(self.world)}
         extras["code"] = self.code
+        if self.world.mdp is not None and knows(metric, "returns"):
+            extras["route"] = str(returns_of(metric).route(self.world.mdp))
         folder.write_summary(self.path, results | {key: value for key, value in extras.items() if value is not None})

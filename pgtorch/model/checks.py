@@ -40,7 +40,7 @@ def as_policy(mdp: Sized, pi: Any) -> Tensor:
     check_mdp(mdp)
     table = as_tensor(pi)
     if table.shape[-2:] != (mdp.n_states, mdp.n_actions):
-        hint = " Give actions as a one-hot table." * (table.shape == (mdp.n_states,))
+        hint = " Give actions as a one-hot table." if table.shape == (mdp.n_states,) else ""
         raise InputError(f"pi must have shape [..., {mdp.n_states}, {mdp.n_actions}], not {list(table.shape)}.{hint}")
     return table
 
@@ -101,6 +101,7 @@ def one_policy(mdp: Sized, pi: Any, timed: bool = False) -> Tensor:
     """`pi` as normalised float64 [S, A], or [T, S, A] if it is `timed`, on the CPU."""
     pi = as_policy(mdp, pi)
     if pi.ndim != 2 + timed:
-        raise InputError(f"pi must be one policy, [{'T, ' * timed}S, A], not of shape {list(pi.shape)}.")
+        axes = "T, S, A" if timed else "S, A"
+        raise InputError(f"pi must be one policy, [{axes}], not of shape {list(pi.shape)}.")
     table = plain_policies(mdp, pi).reshape(pi.shape)
     return table / table.sum(-1, True)

@@ -34,6 +34,10 @@ Result = TypeVar("Result")
 
 _MAX_DENSE_ENTRIES = 2**28
 _ROUNDING = 1e-12  # a probability that is negative by less than this is 0
+_PUBLIC = (
+    *("from_outcomes", "from_arrays", "replace", "continuing", "to_arrays", "outcomes", "n_states", "n_actions"),
+    *("initial", "allowed", "observations", "state_names", "action_names"),
+)
 _DESCRIPTION = ("state_names", "action_names", "grid", "features", "captions", "restarts", "_observations", "_terminal")
 
 
@@ -93,7 +97,14 @@ def _states(mdp: "TabularMDP") -> Array:
     return mdp.pair // mdp.n_actions
 
 
-class TabularMDP:
+class _Documented(type):
+    """`help` and completion show only what the manual does. The rest serves pgtorch's own modules."""
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in super().__dir__() if name in _PUBLIC or name.startswith("__")]
+
+
+class TabularMDP(metaclass=_Documented):
     """A finite Markov decision process. Build one with `from_outcomes`, `from_arrays` or `make_mdp`.
 
     Probabilities, rewards and a start distribution that require grad receive gradients from every exact
@@ -354,6 +365,9 @@ class TabularMDP:
         result = Arrays(*map(torch.tensor, arrays))
         vars(result.transitions)[KNOWN_ORDER] = "state-first"
         return result
+
+    def __dir__(self) -> list[str]:
+        return list(_PUBLIC)
 
     def __repr__(self) -> str:
         sizes = f"{self.n_states} states, {self.n_actions} actions, {len(self.pair)} outcomes"

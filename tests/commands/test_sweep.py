@@ -231,7 +231,7 @@ def test_workers_save_and_let_go_when_their_sweep_ends(how):
         wait_until(lambda: len(list(Path().glob("*.training"))) == 2)
         sweeping.send_signal(how)
         assert sweeping.wait(60) == (143 if how == signal.SIGTERM else -9)
-        wait_until(lambda: not list(Path("runs").rglob(".lock")))
+        wait_until(lambda: not list(Path("runs").rglob("seed-*/.lock")))
         runs = [pg.load_run(path.parent) for path in Path("runs").rglob("config.toml")]
         assert len(runs) == 2 and all(saved.policy.logits.any() and len(saved.history["gap"]) > 3 for saved in runs)
     finally:

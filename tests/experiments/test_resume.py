@@ -175,6 +175,7 @@ def test_a_stored_agent_goes_on_with_its_critic_and_both_its_optimisers():
     close(now["critic"]["adam"]["state"][2]["rms"] ** 2, then["critic"]["adam"]["state"][2]["exp_avg_sq"])
     assert np.array_equal(now["streams"], then["streams"]) and run("train", "--resume", "run", "--updates", 9) == 0
     assert pg.load_run("run").history["env_steps"].tolist() == list(range(0, 80, 8))
+    assert pg.load_run("run").summary["route"] == "sparse state reduction, by a kernel: the MDP is small"
     assert checkpoint.load(Path("run", folder.CHECKPOINT))["update"]["state"][0]["step"] == 9 * 8
 
 

@@ -1,3 +1,4 @@
+import pydoc
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import pgtorch as pg
 
-from support import close, from_rows, masked, random_logits, random_mdp, uniform
+from support import ROOT, close, from_rows, masked, random_logits, random_mdp, uniform
 
 THIRDS = np.full((3, 2, 3), 1 / 3)
 
@@ -132,3 +133,9 @@ def test_an_end_state_needs_no_outcomes_and_no_policy():
 def test_rounded_probabilities_get_a_hint_that_applies():
     with pytest.raises(pg.InputError, match=r"0\.9999, not 1.*more digits"):
         from_rows([(0, 0, 0.3333, 0, r, False) for r in range(3)], [1])
+
+
+def test_an_mdp_shows_only_what_the_manual_does(lake):
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in dir(lake) if getattr(lake, name, ...) is ... or name not in reference] == []
+    assert "derived" not in pydoc.render_doc(pg.TabularMDP)

@@ -145,14 +145,19 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return summary
 
 
+def _log_stride(update: int) -> int:
+    """Updates with two significant digits are logged: each one to 100, every tenth to 1,000, and so on."""
+    stride: int = 10 ** max(len(str(update)) - 2, 0)
+    return stride
+
+
 def is_logged(update: int) -> bool:
-    """Updates with two significant digits: each one to 100, every tenth to 1,000, and so on."""
-    return not str(update)[2:].strip("0")
+    return update % _log_stride(update) == 0
 
 
 def next_logged(update: int) -> int:
     """The first logged update after this one."""
-    stride: int = 10 ** max(len(str(update)) - 2, 0)
+    stride = _log_stride(update)
     return (update // stride + 1) * stride
 
 
