@@ -29,7 +29,8 @@ def learn(
 
     wanted(n) is the next update from n on whose records must be yielded. The last always are.
     """
-    replays, number = Replays(mdp, learners, compile), first
+    replays = Replays(mdp, learners, compile)
+    number = first
     while number < stop:
         if replays.are_used():  # the same as below, for many updates at once
             records = replays.advance(number, min(wanted(number), stop - 1))

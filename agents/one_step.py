@@ -50,13 +50,16 @@ def one_step_loop(mdp: Any, learner: Learner) -> OneStepLoop | None:
         return None
     if type(learner.metric) not in (AverageValue, AverageReward) or type(mdp) is not TabularMDP or mdp.live:
         return None
-    (group, *others), logits, trace = update.param_groups, policy.logits, agent.trace(learner.metric)
+    (group, *others) = update.param_groups
+    logits = policy.logits
+    trace = agent.trace(learner.metric)
     allowed = np.ones(logits.shape, bool) if policy.allowed is None else policy.allowed.numpy()
     is_plain = not (others or group["momentum"] or group["weight_decay"] or trace.returns.entropy)
     fits = logits.shape == mdp.mask.shape and logits.dtype == torch.float64 and logits.is_contiguous()
     if not is_plain or not fits or (allowed & ~mdp.mask).any() or Watch({"": [policy, update, global_hooks()]}, ()).own:
         return None
-    (member,), returns = agent.members_for(mdp, logits.shape, trace, learner.generator), trace.returns
+    (member,) = agent.members_for(mdp, logits.shape, trace, learner.generator)
+    returns = trace.returns
     task, (start,) = trace.task(mdp, ())
     rates = float(group["lr"]) * returns.scale, agent.critic_lr, agent.center_lr * returns.long_run
     constants = Constants(

@@ -89,7 +89,8 @@ class Replay:
 
     def record(self, number: int) -> Program:
         """Record update `number`, and leave the tensors as they were before it."""
-        before, recorder = _watch(self.learner), Recorder()
+        before = _watch(self.learner)
+        recorder = Recorder()
         self.number.fill_(number - 1)
         try:
             self._record = recorder.record(partial(self._update, number == 0))
@@ -139,7 +140,9 @@ class Replays:
     """The replays of learners that differ only in their state."""
 
     def __init__(self, mdp: Any, learners: Sequence[Learner], compile: bool | None) -> None:
-        self.mdp, self.compile, self.replays = mdp, compile, [Replay(mdp, learner) for learner in learners]
+        self.mdp = mdp
+        self.compile = compile
+        self.replays = [Replay(mdp, learner) for learner in learners]
         self._is_used: bool | None = compile
         self._changes, self._stride = 0, 16
 
@@ -155,7 +158,8 @@ class Replays:
 
     def advance(self, first: int, wanted: int) -> list[Record]:
         """Make the updates from `first` up to at most `wanted`, and give the last one's records."""
-        is_steady, began = all(replay.is_steady for replay in self.replays), time.perf_counter()
+        is_steady = all(replay.is_steady for replay in self.replays)
+        began = time.perf_counter()
         count = min(wanted - first + 1, self._stride, self.replays[0].program.reach) if is_steady else 1
 
         def task(start: int, stop: int) -> None:

@@ -29,7 +29,8 @@ def sutton_barto_grid(render_mode: str | None = None) -> TabularEnv:
     """
     grid = Grid((".T.T.", *["....."] * 4), (UP, RIGHT, DOWN, LEFT))
     target = neighbours(grid)
-    next_state, reward = np.where(target < 0, np.arange(25)[:, None], target), -1.0 * (target < 0)
+    next_state = np.where(target < 0, np.arange(25)[:, None], target)
+    reward = -1.0 * (target < 0)
     next_state[1], reward[1], next_state[3], reward[3] = 21, 10, 13, 5
     mdp = _deterministic(next_state, reward, np.full(25, 1 / 25))
     mdp.grid = grid
@@ -73,7 +74,8 @@ def chain(length: int = 10, n_actions: int = 4, render_mode: str | None = None) 
     Start: state 0. Termination: none.
     """
     length, n_actions = (check_count("length", length, 2, 1_000_000), check_count("n_actions", n_actions, 2, 50))
-    state, onward = np.arange(length)[:, None], np.arange(n_actions) == 0
+    state = np.arange(length)[:, None]
+    onward = np.arange(n_actions) == 0
     next_state = np.clip(np.where(onward, state + 1, state - 1), 0, length - 1)
     return TabularEnv(_deterministic(next_state, onward & (state == length - 1), np.eye(1, length)[0]), render_mode)
 
@@ -94,7 +96,8 @@ def garnet(
     for k, top in enumerate(range(n_states - branching, n_states)):  # Floyd's sampling without replacement
         drawn = random.integers(top + 1, size=shape)
         next_state[..., k] = np.where((next_state[..., :k] == drawn[..., None]).any(-1), top, drawn)
-    chances, reward = random.dirichlet(np.ones(branching), shape), random.random(shape)
+    chances = random.dirichlet(np.ones(branching), shape)
+    reward = random.random(shape)
     starts = np.arange(0, next_state.size + 1, branching)
     moves = csr_array((chances.ravel(), next_state.ravel(), starts), shape=(reward.size, n_states))
     return TabularEnv(TabularMDP.from_arrays(moves, reward, order="state-first"), render_mode)
@@ -106,12 +109,14 @@ def gambler(heads: float = 0.4, goal: int = 100, render_mode: str | None = None)
     States: the capital. Actions: action a stakes a + 1, up to what one has and what one lacks. Rewards: 1 for
     reaching the goal. Start: half the goal. Termination: at 0 and at the goal.
     """
-    heads, goal = check_number("heads", heads, 0, 1), check_count("goal", goal, 2, 5000)
+    heads = check_number("heads", heads, 0, 1)
+    goal = check_count("goal", goal, 2, 5000)
     capital, action, won = np.indices((goal + 1, goal // 2, 2))
     over = capital % goal == 0
     following = np.where(over, capital, capital + (action + 1) * (2 * won - 1))
     kept = over | (action < np.minimum(capital, goal - capital))
-    chance, reward = np.where(won, heads, 1 - heads), ~over & (following == goal)
+    chance = np.where(won, heads, 1 - heads)
+    reward = ~over & (following == goal)
     columns = capital, action, chance, following, reward, following % goal == 0
     mdp = TabularMDP.from_outcomes(*(column[kept] for column in columns), np.eye(1, goal + 1, goal // 2)[0], "listed")  # type: ignore[call-arg]
     mdp.captions = "capital", "stake − 1"
@@ -133,7 +138,8 @@ def inventory(
     `unit_cost` for each ordered, `order_cost` for ordering at all, and `holding_cost` for each held after the order.
     Start: no stock. Termination: none.
     """
-    chances, size = as_array("demand", demand).ravel(), check_count("capacity", capacity) + 1
+    chances = as_array("demand", demand).ravel()
+    size = check_count("capacity", capacity) + 1
     if (chances < 0).any() or not abs(chances.sum() - 1) <= TOLERANCE:
         raise InputError("demand must list the chances of 0, 1, 2, … units, which sum to 1.")
     if size * size * len(chances) > _MAX_OUTCOMES:

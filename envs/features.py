@@ -22,7 +22,8 @@ def state_features(mdp: TabularMDP | None, n_states: int, centred: bool = False)
     if mdp is None or mdp.grid is None:
         _check_size(n_states**2)
         return np.eye(n_states)
-    cells, around = mdp.grid.cells(), neighbours(mdp.grid)
+    cells = mdp.grid.cells()
+    around = neighbours(mdp.grid)
     y, x = ((2 * place + 1) / side - 1 for place, side in zip(np.nonzero(cells != "#"), cells.shape, strict=True))
     met = np.append(cells[cells != "#"], "#")[around]
     features = np.column_stack(

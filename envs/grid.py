@@ -11,7 +11,11 @@ from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_number
 from pgtorch.model.mdp import Grid, TabularMDP
 
-UP, RIGHT, DOWN, LEFT, STAY = (-1, 0), (0, 1), (1, 0), (0, -1), (0, 0)
+UP = (-1, 0)
+RIGHT = (0, 1)
+DOWN = (1, 0)
+LEFT = (0, -1)
+STAY = (0, 0)
 
 
 class GridWorld(TabularEnv):
@@ -50,7 +54,8 @@ class GridWorld(TabularEnv):
         if goal is not None:
             rows = placed(rows, "G", "goal", goal)
         grid = Grid(rows, (UP, RIGHT, DOWN, LEFT, STAY))
-        cells, slip = grid.cells(), check_number("slip", slip, 0, 1)
+        cells = grid.cells()
+        slip = check_number("slip", slip, 0, 1)
         kind = cells[cells != "#"]
         ends = np.isin(kind, ["G", "H"])
         starts = kind == "S" if "S" in kind else ~ends

@@ -64,7 +64,8 @@ def read_layout(text: str, source: str, legend: Any = None, header: bool | None 
     """`source` names the text in messages. `header` says whether its first line is a header, and no row."""
     if not isinstance(header, bool | None):
         raise InputError(f"header must be true or false, not {header!r}.")
-    meanings, lines = read_legend(legend), dict(enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), 1))
+    meanings = read_legend(legend)
+    lines = dict(enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), 1))
     if preamble := re.match(r"\ufeff?\s*type \w+\s+height (\d+)\s+width (\d+)\s+map\b", text):
         body = list(lines.items())[len(preamble[0].splitlines()) :]
         layout = _Reading(dict(body), source, _MOVING_AI | meanings).layout()
@@ -121,7 +122,8 @@ def _below_any_header(lines: dict[int, str], source: str, meanings: dict[str, st
 
 def _after_size_lines(lines: dict[int, str], source: str, meanings: dict[str, str]) -> Layout | None:
     """The map after one or two lines that give its size, if they do."""
-    filled, sizes = [number for number, line in lines.items() if line.strip()][:2], []
+    filled = [number for number, line in lines.items() if line.strip()][:2]
+    sizes = []
     for number in filled:
         if not (match := re.fullmatch(r"\s*(\d{1,7})(?:[\s,;x×]+(\d{1,7}))?[\s,;]*", lines[number])):
             return None
@@ -200,7 +202,8 @@ class _Reading:
             if width * len(self.lines) <= MAX_CELLS:
                 return [line.ljust(width) for line in self.lines]
             raise InputError(f"{self.source} has more than {MAX_CELLS:,} cells, which is the limit.")
-        packed, words = ["".join(line.split()) for line in self.lines], [line.split() for line in self.lines]
+        packed = ["".join(line.split()) for line in self.lines]
+        words = [line.split() for line in self.lines]
         has_long_tokens = any(
             len(word) > 1 and (word in self.given or _is_number(word)) for row in words for word in row
         )

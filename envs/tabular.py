@@ -16,7 +16,9 @@ COLOURS = {
     ".": (245, 245, 245), "S": (245, 245, 245), "#": (60, 60, 60), "X": (230, 159, 0), "H": (213, 94, 0),
     "T": (86, 180, 233), "G": (0, 158, 115),
 }  # fmt: skip
-_AGENT, _LINES, _PICTURE = (0, 60, 130), (200, 200, 200), 480
+_AGENT = (0, 60, 130)
+_LINES = (200, 200, 200)
+_PICTURE = 480
 
 
 def paint(cells: Array) -> Array:
@@ -82,14 +84,17 @@ class TabularEnv(gymnasium.Env[int, int]):
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         if action != int(action) or not 0 <= action < self.mdp.n_actions:
             raise InputError(f"action must be a whole number from 0 to {self.mdp.n_actions - 1}, not {action!r}.")
-        table, pair = self.mdp.table, self.s * self.mdp.n_actions + int(action)
+        table = self.mdp.table
+        pair = self.s * self.mdp.n_actions + int(action)
         first, stop = table.starts[pair : pair + 2]
         if first == stop:
             raise InputError(f'action {action} is not allowed in state {self.s}: see info["action_mask"].')
         outcome = first + self._draw(table.probability[first:stop].cumsum())
-        self.s, ended = int(table.next_state[outcome]), bool(table.terminated[outcome])
+        self.s = int(table.next_state[outcome])
+        ended = bool(table.terminated[outcome])
         if ended and self.mdp.restarts:
-            self.s, ended = self._draw_start(), False
+            self.s = self._draw_start()
+            ended = False
         return self.s, float(table.reward[outcome]), ended, False, self._info()
 
     def _info(self) -> dict[str, Any]:

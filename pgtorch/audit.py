@@ -50,7 +50,8 @@ class Options:
 
 @command
 def main(arguments: Sequence[str] | None) -> None:
-    options, flags = parse(Options, "audit", arguments), set(given_flags(arguments))
+    options = parse(Options, "audit", arguments)
+    flags = set(given_flags(arguments))
     if options.run is not None and (clash := sorted(flags & {"env", "env_kwargs", "init_scale"})):
         raise InputError(f"a run brings its own world and policy, so it takes no --{clash[0].replace('_', '-')}.")
     changes = {name: getattr(options, name) for name in (*_WORLD, "seed") if name in flags}

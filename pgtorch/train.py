@@ -35,7 +35,8 @@ class Options(Settings):
 @command
 def main(arguments: Sequence[str] | None) -> int:
     arguments = [_SWITCHES.get(word, word) for word in (sys.argv[1:] if arguments is None else arguments)]
-    options, flags = parse(Options, "train", arguments), set(given_flags(arguments))
+    options = parse(Options, "train", arguments)
+    flags = set(given_flags(arguments))
     if options.resume is not None and (others := sorted(flags - {"resume", "updates"})):
         raise InputError(
             f"--resume keeps the run's settings, so it takes --updates but not --{others[0].replace('_', '-')}."

@@ -99,7 +99,8 @@ class ActorCritic:
             raise InputError(f"critic must be {', '.join(_RATES)}, not {critic!r}.")
         if not isinstance(discount_steps, bool):
             raise InputError("discount_steps must be True or False.")
-        self.episodes, self.horizon = check_count("episodes", episodes), horizon
+        self.episodes = check_count("episodes", episodes)
+        self.horizon = horizon
         self.trace_decay = check_number("trace_decay", trace_decay, 0, 1)
         self.rollout = None if rollout is None else check_count("rollout", rollout)
         check_room(self.episodes * (self.rollout or 1))
@@ -118,7 +119,8 @@ class ActorCritic:
 
     @not_compiled
     def __call__(self, mdp: Any, pi: Tensor, metric: Objective, *, generator: Generators = None) -> Tensor:
-        pi, trace = as_tensor(pi), self.trace(metric)
+        pi = as_tensor(pi)
+        trace = self.trace(metric)
         if self.make_env:
             refuse_replay(THROUGH_STEP)
         with unrecorded():
@@ -126,7 +128,8 @@ class ActorCritic:
         sizes: Any = members[0].real or mdp
         policies = trace.rows(plain_policies(sizes, pi)) if self.make_env else trace.policies(mdp, pi)
         allowed = np.ones(pi.shape[-2:]) if mdp is None else mdp.mask
-        acting, ratios = policies, torch.ones_like(policies)
+        acting = policies
+        ratios = torch.ones_like(policies)
         if self.behavior is not None:
             acting, ratios = behaviour_of(sizes, pi, behaviour_named(self.behavior, allowed), trace)
         is_judged = mdp is not None and len(members) == 1
@@ -142,7 +145,8 @@ class ActorCritic:
             tally, own = self._learn(member, steps, start, policies[index], ratios[index], trace)
             tallies.append([part[None] for part in tally])
             samples.append([own.states + index * len(bonus), own.actions, own.advantages, own.weights])
-        self._samples, tally = Samples(*_joined(samples)), Tally(*_joined(tallies))
+        self._samples = Samples(*_joined(samples))
+        tally = Tally(*_joined(tallies))
         by_pi = score_gradient(policies, tally.returns)
         self._latest = tally, pi.detach(), by_pi
         return trace.surrogate(mdp, pi, policies, tally, by_pi)
@@ -192,8 +196,10 @@ class ActorCritic:
         self, member: Member, steps: Steps, start: Tensor, pi: Tensor, ratios: Tensor, trace: Trace
     ) -> tuple[Tally, Samples]:
         """The steps' advantages, from which the critic then learns."""
-        returns, values = trace.returns, self._values(member, pi)
-        pairs, at_the_end = steps.action.add(steps.state, alpha=pi.shape[1]), steps.time == trace.horizon - 1
+        returns = trace.returns
+        values = self._values(member, pi)
+        pairs = steps.action.add(steps.state, alpha=pi.shape[1])
+        at_the_end = steps.time == trace.horizon - 1
         ratio = torch.ones_like(steps.reward) if self.behavior is None else ratios.take(pairs)
         rewards, later = steps.reward, pad(values, (0, 1)).take(steps.following)  # −1, for termination, gives 0
         if trace.horizon == returns.time_limit:
@@ -265,7 +271,8 @@ class ActorCritic:
         return {"members": states or self._loaded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.members, self._loaded = [], copy.deepcopy(state["members"])
+        self.members = []
+        self._loaded = copy.deepcopy(state["members"])
 
 
 def _joined(by_member: list[list[Tensor]]) -> list[Tensor]:

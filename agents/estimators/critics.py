@@ -100,7 +100,8 @@ def critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Tensor)
 
 
 def _critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Tensor) -> float:
-    returns, pi = returns_of(metric), pi.cpu().double()
+    returns = returns_of(metric)
+    pi = pi.cpu().double()
     if returns.entropy:
         mdp = mdp.paying(mdp.table.reward + entropy_bonus(mdp, returns.entropy, pi).numpy()[mdp.state])
     try:
@@ -108,7 +109,8 @@ def _critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Tensor
         shares = occupancy(mdp, pi, metric).numpy()
     except InputError:  # with γ = 1, some state has no value
         return math.nan
-    errors, shares = (values - truth).numpy(), shares / shares.sum()
+    errors = (values - truth).numpy()
+    shares = shares / shares.sum()
     if returns.long_run:  # differential values are learned up to a constant
         errors -= shares @ errors
     return float(norm(np.sqrt(shares) * errors))

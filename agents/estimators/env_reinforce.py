@@ -82,7 +82,9 @@ class EnvReinforce(Reinforce):
     def _sample(
         self, mdp: Any, policies: Tensor, batch: tuple[int, ...], trace: Trace, centers: Tensor, generator: Generators
     ) -> Tally:
-        returns, fades, bonuses = trace.returns, trace.fades(), trace.bonuses(mdp, policies).numpy()
+        returns = trace.returns
+        fades = trace.fades()
+        bonuses = trace.bonuses(mdp, policies).numpy()
         check_own_start(trace)
         sums, totals = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3))
         final = trace.final_values(self.n_states)
@@ -104,9 +106,11 @@ class EnvReinforce(Reinforce):
 
         Each copy plays a fixed number. Taking the first ones to finish would favour short episodes.
         """
-        envs, n = self._envs, len(self._envs)
+        envs = self._envs
+        n = len(self._envs)
         own, *seeds = map(int, np.random.SeedSequence(seed).generate_state(n + 1, np.uint64))
-        random, cumulative = np.random.default_rng(own), pi.cumsum(-1)
+        random = np.random.default_rng(own)
+        cumulative = pi.cumsum(-1)
         left = (self.episodes + np.arange(n)) // n
         trails: list[list[tuple[int, float]]] = [[] for _ in range(n)]
         states = [state_of(env, env.reset(seed=seed)[0]) for env, seed in zip(envs, seeds, strict=True)]

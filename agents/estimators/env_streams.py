@@ -26,19 +26,22 @@ class RealStreams:
         self._chances: dict[int, GlobalChance] = {}  # of each stream's episode
 
     def play(self, acting: Array, streams: Array, rollout: int | None, trace: Trace) -> Steps:
-        rows, cumulative = [], acting.cumsum(-1)
+        rows = []
+        cumulative = acting.cumsum(-1)
         for index, stream in enumerate(streams):
             random = np.random.default_rng(int(stream[BITS]) % 2**64)
             for k in range(rollout or trace.horizon):
                 if stream[STATE] < 0 or stream[TIME] >= trace.horizon:
                     self.episodes[index] = [int(random.integers(2**31))]
-                    stream[STATE], stream[TIME] = self._reset(index), 0
+                    stream[STATE] = self._reset(index)
+                    stream[TIME] = 0
                 state, time = int(stream[STATE]), int(stream[TIME])
                 self.episodes[index].append(action := int(choose(cumulative[state], random.random())))
                 reward, following, truncated = self._step(index, action, trace.returns.long_run)
                 following += (following >= 0) * self.n_states * min(time + 1, trace.tables - 1)
                 over = following < 0 or truncated or time + 1 == trace.horizon
-                stream[STATE], stream[TIME] = -1 if over else following, time + 1
+                stream[STATE] = -1 if over else following
+                stream[TIME] = time + 1
                 rows.append((state, action, float(reward), following, time, over or k + 1 == rollout))
                 if over and not rollout:
                     break

@@ -54,7 +54,9 @@ class Reinforce:
     ) -> None:
         if not isinstance(baseline, bool) or not isinstance(discount_steps, bool):
             raise InputError("baseline and discount_steps must be True or False.")
-        self.episodes, self.horizon, self.trace_decay = (check_count("episodes", episodes), horizon, trace_decay)
+        self.episodes = check_count("episodes", episodes)
+        self.horizon = horizon
+        self.trace_decay = trace_decay
         self.baseline, self.discount_steps = baseline, discount_steps
         self.tally: Tally | None = None
         # [..., S + 1, 2]: a running sum and its weight, for each state's returns and last for r̄.
@@ -62,8 +64,10 @@ class Reinforce:
 
     @not_compiled
     def __call__(self, mdp: Any, pi: Tensor, metric: Objective, *, generator: Generators = None) -> Tensor:
-        pi, trace = as_tensor(pi), Trace.of(metric, self.horizon, self.trace_decay, self.discount_steps)
-        policies, batch = self._policies(mdp, pi, trace), trace.returns.batch(pi)
+        pi = as_tensor(pi)
+        trace = Trace.of(metric, self.horizon, self.trace_decay, self.discount_steps)
+        policies = self._policies(mdp, pi, trace)
+        batch = trace.returns.batch(pi)
         running = self._running_for((*batch, policies.shape[1] + 1, 2)).view(-1, policies.shape[1] + 1, 2)
         by_state, of_rate = running[:, :-1], running[:, -1]
         centers = running_means(of_rate) if trace.returns.long_run else policies.new_zeros(len(policies))

@@ -30,7 +30,10 @@ class Adam:
         first, second = (check_number("each of betas", beta, 0, 1) for beta in betas)
         if 1 in (first, second):
             raise InputError("betas must be under 1.")
-        self.parameters, self.lr, self.betas, self.eps = parameters, lr, (first, second), check_number("eps", eps, 0)
+        self.parameters = parameters
+        self.lr = lr
+        self.betas = (first, second)
+        self.eps = check_number("eps", eps, 0)
         self.states = [
             State(torch.zeros((), dtype=torch.float64), torch.zeros_like(p), torch.zeros_like(p)) for p in parameters
         ]

@@ -57,7 +57,8 @@ class NaturalGradient:
         self.lr, self.max_change, self.max_range, self.damping = (
             None if value is None else check_number(name, value, 0) for name, value in given.items()
         )
-        self.growth, self.iterations = check_number("growth", growth, 1), check_count("iterations", iterations)
+        self.growth = check_number("growth", growth, 1)
+        self.iterations = check_count("iterations", iterations)
         self.grown = torch.ones((), dtype=torch.float64)
 
     def __call__(self, policy: nn.Module, record: Record) -> None:
@@ -94,7 +95,8 @@ class NaturalGradient:
     def _step_module(self, policy: nn.Module, record: Record, rate: Tensor, shares: Tensor, limits: Limits) -> None:
         if record.pi.ndim > 2 + is_timed(record.metric):
             raise InputError("the natural gradient takes a batch of tables, but only one policy of another kind.")
-        parameters, weights = trainable(policy), shares[..., None] * record.pi
+        parameters = trainable(policy)
+        weights = shares[..., None] * record.pi
         with torch.enable_grad():
             pi = policy()
             logs = torch.where(pi > torch.finfo(pi.dtype).tiny ** 0.5, pi, 1).log()
@@ -140,7 +142,8 @@ def _conjugate_gradients(times: Any, target: Tensor, iterations: int) -> Tensor:
         if not is_recording() and not is_going:  # a replay takes the other steps too, with a length of 0
             break
         length = torch.where(is_going, size / curvature, 0)
-        solution, residual = solution + length * direction, residual - length * image
+        solution = solution + length * direction
+        residual = residual - length * image
         size, previous = residual @ residual, size
         direction = residual + torch.where(is_going, size / previous, 0) * direction
     return unit * solution

@@ -51,7 +51,8 @@ class CompiledUpdate:
         self.memory: Tensor | None = None  # [members, memory, S, A]
         self._source = getattr(rule, "py_func", rule)
         self._rule = _compile(self._source)
-        self._reads, self._tried_on = _fields_read(self._source), torch.Size()
+        self._reads = _fields_read(self._source)
+        self._tried_on = torch.Size()
 
     def __deepcopy__(self, _: Any) -> Self:
         twin = copy.copy(self)
@@ -129,7 +130,8 @@ def _kernel_of(rule: Any) -> Any:
 
 def _fields_read(rule: Any) -> tuple[str, ...] | None:
     """The fields of `step` that a rule names, or None if it hands `step` on whole."""
-    name, fields = rule.__code__.co_varnames[1], []
+    name = rule.__code__.co_varnames[1]
+    fields = []
     for loading, following in itertools.pairwise(dis.get_instructions(rule)):
         if name in (loading.argval if isinstance(loading.argval, tuple) else [loading.argval]):
             if following.opname != "LOAD_ATTR":
@@ -140,7 +142,9 @@ def _fields_read(rule: Any) -> tuple[str, ...] | None:
 
 def _try_in_python(rule: Any, update: Array, logits: Array, *parts: Array) -> None:
     """One call on copies, where NumPy checks the shapes that Numba does not."""
-    name, before, last = rule.__code__.co_varnames[0], logits.copy(), []
+    name = rule.__code__.co_varnames[0]
+    before = logits.copy()
+    last = []
 
     def watch(frame: FrameType, event: str, _: Any) -> None:
         if event == "return" and frame.f_code is rule.__code__:

@@ -46,7 +46,9 @@ class PPO:
     def __init__(
         self, lr: float = 0.02, clip: float = 0.2, epochs: int = 4, minibatches: int = 2, normalize: bool = False
     ) -> None:
-        self.lr, self.clip, self.normalize = check_number("lr", lr, 0), check_number("clip", clip, 0), normalize
+        self.lr = check_number("lr", lr, 0)
+        self.clip = check_number("clip", clip, 0)
+        self.normalize = normalize
         self.epochs, self.minibatches = check_count("epochs", epochs), check_count("minibatches", minibatches)
         self._adam: Adam | None = None
         self._loaded: dict[str, Any] = {"state": {}}
@@ -55,7 +57,8 @@ class PPO:
         with unrecorded():
             adam = self._adam_for(trainable(policy))
         old = _rows(record.pi)
-        terms, entropy = self._terms(record, old), returns_or_plain(record.metric).entropy
+        terms = self._terms(record, old)
+        entropy = returns_or_plain(record.metric).entropy
         visits = sums_at(terms.pairs, terms.weights, old.numel()).view_as(old).sum(-1)
         divisor = old.clamp(min=NEGLIGIBLE)
         for losses, gains in self._minibatches(record, terms, old.shape):
@@ -79,7 +82,8 @@ class PPO:
     def _terms(self, record: Record, old: Tensor) -> Terms:
         if (samples := record.samples) is None:
             record.check_advantages("PPO")
-            pairs, advantages = torch.arange(old.numel()), _rows(record.advantages).flatten()
+            pairs = torch.arange(old.numel())
+            advantages = _rows(record.advantages).flatten()
             weights = (_rows(record.occupancy[..., None]) * old).flatten()
         elif not all(hasattr(samples, name) for name in ("states", "actions", "advantages")):
             raise InputError("PPO needs samples that have states, actions and advantages.")
@@ -92,7 +96,8 @@ class PPO:
                 return torch.as_tensor(values, dtype=dtype).expand(states.shape).flatten()
 
             pairs = column("actions", dtype=torch.int64).add(states.long().flatten(), alpha=old.shape[1])
-            advantages, weights = column("advantages"), column("weights", 1 / len(pairs)) * column("mask", 1)
+            advantages = column("advantages")
+            weights = column("weights", 1 / len(pairs)) * column("mask", 1)
         if self.normalize:
             shares = weights / weights.sum()
             advantages = advantages - shares @ advantages
@@ -124,7 +129,8 @@ class PPO:
         return self._loaded if self._adam is None else self._adam.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adam, self._loaded = None, copy.deepcopy(state)
+        self._adam = None
+        self._loaded = copy.deepcopy(state)
 
 
 def _rows(by_pair: Tensor) -> Tensor:

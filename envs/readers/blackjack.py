@@ -50,7 +50,9 @@ def _dealers_scores(total: int, ace: int, cards: int) -> dict[int, float]:
 
 def blackjack(env: Any) -> TabularMDP:
     """Action 0 sticks and action 1 hits."""
-    number, initial, outcomes = {state: s for s, state in enumerate(_STATES)}, np.zeros(len(_STATES)), []
+    number = {state: s for s, state in enumerate(_STATES)}
+    initial = np.zeros(len(_STATES))
+    outcomes = []
     for first, second, shown in itertools.product(_CARDS, repeat=3):
         total, ace = _hit(*_hit(0, 0, first), second)
         initial[number[total, shown, ace, total == 21]] += _CARDS[first] * _CARDS[second] * _CARDS[shown]

@@ -28,7 +28,8 @@ class Explored(Numbered):
 
     def begin(self) -> tuple[Hashable, Any]:
         """The first state's key, and what `attempt` needs to act from it."""
-        space, first = self.env.observation_space, self.env.reset(seed=0)[0]
+        space = self.env.observation_space
+        first = self.env.reset(seed=0)[0]
         if isinstance(space, Discrete):
             if space.n > MAX_STATES:
                 raise NoModel(f"it has no table, and its {space.n:,} states are more than the {MAX_STATES:,} explored.")
@@ -62,7 +63,8 @@ class Explored(Numbered):
 
     def attempt(self, saved: Any, action: int) -> tuple[Hashable, Any, float, bool]:
         """The key and saved form of the next state, the reward, and whether the episode ended."""
-        copies, inner = {id(part): part for part in self._shared}, saved[0].unwrapped
+        copies = {id(part): part for part in self._shared}
+        inner = saved[0].unwrapped
         try:
             if isinstance(inner, EzPickle):  # whose own copy would start afresh
                 copies[id(inner)] = twin = object.__new__(type(inner))
@@ -89,8 +91,11 @@ def explore(env: Explored) -> TabularMDP:
     """Number the states of `env`, and tabulate them. Observations that never occur are terminal states."""
     n_actions, first_action = discrete(env.action_space, "actions")
     key, saved = env.begin()
-    start, random = env.numbers.setdefault(key, 0), env.np_random.bit_generator
-    untouched, queue, outcomes = random.state, deque([(start, saved)]), []
+    start = env.numbers.setdefault(key, 0)
+    random = env.np_random.bit_generator
+    untouched = random.state
+    queue = deque([(start, saved)])
+    outcomes = []
     found = {start: env.allowed(saved)}  # the action mask of each state
     while queue:
         state, saved = queue.popleft()

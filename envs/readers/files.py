@@ -88,7 +88,8 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
             f"allowed if you like, or all of {', '.join(_OUTCOMES)}."
         )
     if "grid_rows" in extras:
-        rows, moves = (parse("\n".join(map(str, extras["grid_rows"].ravel())), "grid_rows"), extras.get("grid_moves"))
+        rows = parse("\n".join(map(str, extras["grid_rows"].ravel())), "grid_rows")
+        moves = extras.get("grid_moves")
         mdp.grid = Grid(rows, tuple(map(tuple, np.reshape(np.asarray(moves, float), (-1, 2)).astype(int).tolist())))
         if (mdp.grid.cells() != "#").sum() != mdp.n_states or len(mdp.grid.moves) != mdp.n_actions:
             raise InputError("grid_rows and grid_moves do not match its states and actions.")

@@ -32,7 +32,8 @@ def lift_horizon(env: Any) -> int | None:
 def read_matrices(env: Env, matrices: tuple[Any, Any, Any], initial: Any) -> tuple[TabularMDP, Numbered]:
     """The arrays do not say which states are terminal, so random play shows that."""
     transitions, rewards, own_start = matrices
-    space, n = env.observation_space, len(transitions)
+    space = env.observation_space
+    n = len(transitions)
     if isinstance(space, Discrete):
         shown = space.start + np.arange(n)
     else:

@@ -42,13 +42,15 @@ class NumberedMinigrid(Explored):
         return self.numbers.get(self.key(None), -1), {}
 
     def _save(self) -> Any:
-        world, doors = self.world, tuple((door.is_open, door.is_locked) for door in self._doors)
+        world = self.world
+        doors = tuple((door.is_open, door.is_locked) for door in self._doors)
         return tuple(map(int, world.agent_pos)), int(world.agent_dir), doors, world.carrying, world.grid.grid
 
     def key(self, observation: Any) -> Hashable:
         *pose, carried, grid = self._save()
         if grid != self._grid:  # most steps leave it as it was
-            self._grid, self._grid_key = list(grid), repr([self._names.get(thing) for thing in grid])
+            self._grid = list(grid)
+            self._grid_key = repr([self._names.get(thing) for thing in grid])
         return *pose, self._names.get(carried), self._grid_key
 
     def begin(self) -> tuple[Hashable, Any]:
@@ -78,5 +80,6 @@ class NumberedMinigrid(Explored):
 def _quick_copy(world: Any) -> Any:
     """A copy that pays 1 for success and skips drawing the agent's view, which is most of a step's time."""
     world = copy.copy(world)
-    world._reward, world.gen_obs = lambda: 1.0, dict
+    world._reward = lambda: 1.0
+    world.gen_obs = dict
     return world

@@ -41,7 +41,8 @@ def _words(name: str) -> tuple[str, ...]:
 
 def _are_near(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
     """Shared words do not count, so that `room a` is far from `room b`. Nor do digits."""
-    own, other = [word for word in first if word not in second], [word for word in second if word not in first]
+    own = [word for word in first if word not in second]
+    other = [word for word in second if word not in first]
     if not own or not other:
         return False
     matcher = SequenceMatcher(None, "".join(own), "".join(other))

@@ -45,7 +45,9 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
     def around(self, env: Env) -> "Numbered":
         """The same numbering of another copy of the environment."""
         twin = self._wrap(env)
-        twin.numbers, twin.other, twin.observation_space = self.numbers, self.other, copy.copy(self.observation_space)
+        twin.numbers = self.numbers
+        twin.other = self.other
+        twin.observation_space = copy.copy(self.observation_space)
         return twin
 
     def _wrap(self, env: Env) -> "Numbered":
@@ -68,7 +70,8 @@ def _ranges(space: Any) -> list[range] | None:
     if isinstance(space, spaces.MultiDiscrete):
         return list(map(range, space.start.ravel().tolist(), (space.start + space.nvec).ravel().tolist()))
     if isinstance(space, spaces.Box) and space.dtype.kind in "iub":
-        lows, highs = space.low.ravel().tolist(), space.high.ravel().tolist()
+        lows = space.low.ravel().tolist()
+        highs = space.high.ravel().tolist()
         return [range(low, high + 1) for low, high in zip(lows, highs, strict=True)]
     return None
 
@@ -89,7 +92,8 @@ def _all_keys(space: Any) -> list[Hashable] | None:
 
 def random_play(env: Env, steps: int) -> Iterator[tuple[Any, bool]]:
     """Each observation that uniform actions meet, and whether it came with termination."""
-    (n_actions, first), random = discrete(env.action_space, "actions"), np.random.default_rng(0)
+    (n_actions, first) = discrete(env.action_space, "actions")
+    random = np.random.default_rng(0)
     yield env.reset(seed=0)[0], False
     for count, action in enumerate(random.integers(n_actions, size=steps).tolist(), 1):
         observation, _, terminated, truncated = step(env, first + action)
@@ -104,7 +108,8 @@ def numbered_for_sampling(env: Env) -> tuple[Numbered, str]:
     if keys := _all_keys(env.observation_space):
         return numbered.count(keys), ""
     met = [key_of(observation) for observation, terminated in random_play(env, _PLAYED_STEPS) if not terminated]
-    seen, early = dict.fromkeys(met), set(met[: len(met) * 9 // 10])
+    seen = dict.fromkeys(met)
+    early = set(met[: len(met) * 9 // 10])
     if len(seen) - len(early) > len(met) / 100:
         raise NoModel(
             "Nor can it be sampled: random play keeps meeting new observations, and a table needs finitely many."

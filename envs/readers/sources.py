@@ -24,7 +24,8 @@ from pgtorch.model.mdp import TabularMDP
 from pgtorch.solver.graph import reach
 
 MAX_TEXT_BYTES = 256 * 2**20
-_TEXTS, _GRID = (".txt", ".csv", ".tsv", ".map"), "pgtorch/GridWorld-v0"
+_TEXTS = (".txt", ".csv", ".tsv", ".map")
+_GRID = "pgtorch/GridWorld-v0"
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,15 @@ def _made_world(source: Any, initial: Any) -> tuple[TabularMDP | None, str]:
         with borrowed(source):
             mdp, _, note = model_of(source, source.spec.id if source.spec else type(inner).__name__, initial=initial)
         return mdp and _starting(mdp, initial), note
-    table, initial = getattr(inner, "P", source), getattr(inner, "isd", None) if initial is None else initial
+    table = getattr(inner, "P", source)
+    initial = getattr(inner, "isd", None) if initial is None else initial
     if not isinstance(table, Mapping | list | tuple):
         raise InputError(
             "a world is a Gymnasium id, an environment, a table P[s][a] or a file's name, not "
             f"{type(source).__name__}. For arrays, use TabularMDP.from_arrays."
         )
-    shape, note = shape_of(table), ""
+    shape = shape_of(table)
+    note = ""
     if initial is None:
         note = "A table P does not say where episodes start, so they start in state 0. Pass `initial` to choose."
     return mdp_of_table(table, shape, (0, 0), as_start(0 if initial is None else initial, shape[0])), note
@@ -103,7 +106,8 @@ def is_file(source: str | os.PathLike[str]) -> bool:
 
 def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any], initial: Any = None) -> World:
     """The world of an id or a file, with or without a model."""
-    name, kwargs = os.fspath(source), dict(env_kwargs)
+    name = os.fspath(source)
+    kwargs = dict(env_kwargs)
     if is_file(name):
         own = dict(kwargs)
         start = own.pop("initial", initial)
@@ -141,7 +145,8 @@ def _rewards_in_reach(mdp: TabularMDP) -> Any:
 
 def _barren_map(mdp: TabularMDP, name: str, layout: Layout) -> str:
     """A message, if no reward within reach is positive and each start has a way to stay or to stop for free."""
-    table, rewards = mdp.table, _rewards_in_reach(mdp)
+    table = mdp.table
+    rewards = _rewards_in_reach(mdp)
     free = mdp.mask & (mdp.expected((table.reward != 0) | ((mdp.head != mdp.state) & ~mdp.terminated)) == 0)
     if rewards.any() and (rewards.max() > 0 or not free[table.initial > 0].any(-1).all()):
         return ""
@@ -150,7 +155,8 @@ def _barren_map(mdp: TabularMDP, name: str, layout: Layout) -> str:
 
 
 def _open_id(name: str, kwargs: dict[str, Any], initial: Any) -> World:
-    own, seed = {key: value for key, value in kwargs.items() if key != "render_mode"}, 0
+    own = {key: value for key, value in kwargs.items() if key != "render_mode"}
+    seed = 0
     if name.startswith(("MiniGrid-", "BabyAI-")):
         _import_minigrid()
         seed = check_count("seed", own.pop("seed", 0), 0)

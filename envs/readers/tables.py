@@ -67,7 +67,8 @@ def find_header(text: str) -> Header | None:
 def _rows(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
     """Each row under the header, after the number of its first line. Blank rows and lines of comment are skipped."""
     body = itertools.islice(io.StringIO(text, newline=None), header.skipped, None)
-    reader, line = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True), header.skipped + 1
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True)
+    line = header.skipped + 1
     try:
         for row in reader:
             last = header.skipped + reader.line_num
@@ -85,7 +86,8 @@ def _rows(text: str, header: Header, source: str) -> Iterator[tuple[int, list[st
 
 def _may_mark_ends(title: str, cells: list[str]) -> bool:
     """Whether a column that is not known may say which transitions terminate, by its title or by its cells."""
-    title, values = title.lower().replace("_", " "), {cell.strip().lower() for cell in set(cells)}
+    title = title.lower().replace("_", " ")
+    values = {cell.strip().lower() for cell in set(cells)}
     if re.search(r"trunc|time ?out|time ?limit", title) or not values <= _FLAGS.keys():
         return False
     return bool(_ABOUT_ENDING.search(title) or values & {"true", "yes"})
@@ -94,7 +96,8 @@ def _may_mark_ends(title: str, cells: list[str]) -> bool:
 class _Table:
     def __init__(self, text: str, header: Header, source: str) -> None:
         self.source, self.header = source, header
-        where, known = f"{source}, line {header.skipped}", [name for name in header.names if name]
+        where = f"{source}, line {header.skipped}"
+        known = [name for name in header.names if name]
         for name in _SPELLINGS:
             if known.count(name) != 1 and (known.count(name) or name != "terminated"):
                 problem = "more than one column" if known.count(name) else "no column"
@@ -128,7 +131,8 @@ class _Table:
 
     def convert(self, name: str, meaning: Callable[[str], Any]) -> Array:
         """A column, by the `meaning` of each different cell. That raises ValueError with what the cell should be."""
-        column, meanings = self.columns[name], {}
+        column = self.columns[name]
+        meanings = {}
         for cell in dict.fromkeys(column):
             try:
                 meanings[cell] = meaning(cell)
@@ -198,7 +202,8 @@ def _named_terminal(terminal: Any, states: tuple[str, ...], ends: Array, source:
     """Flags for the states that `terminal` names: one name, a list, or names with commas between."""
     if not isinstance(terminal, list | tuple | set):
         terminal = [terminal] if str(terminal) in states else str(terminal).split(",")
-    rowless, named = {states[s]: s for s in np.flatnonzero(ends)}, np.zeros(len(states), bool)
+    rowless = {states[s]: s for s in np.flatnonzero(ends)}
+    named = np.zeros(len(states), bool)
     for name in (str(name).strip() for name in terminal):
         if name not in rowless:
             listed = first_few(list(rowless), 10) or "none"
@@ -245,7 +250,8 @@ def read_transitions(
     probability, reward = table.numbers()
     ends = np.bincount(state, minlength=len(states)) == 0
     flagged = table.convert("terminated", _flag) > 0 if "terminated" in table.columns else np.zeros(len(state), bool)
-    first, meant = int(ends.argmin()), _named_terminal(terminal, states, ends, source)
+    first = int(ends.argmin())
+    meant = _named_terminal(terminal, states, ends, source)
     start = (
         as_start(first, len(states))
         if initial is None
@@ -272,7 +278,8 @@ def read_transitions(
 
     terminated = ends[following] | flagged
     resting = np.flatnonzero(ends)  # each gets one outcome, which stays, pays 0 and terminates
-    listed, added = (state, action, probability, following, reward, terminated), (resting, 0, 1.0, resting, 0.0, True)
+    listed = (state, action, probability, following, reward, terminated)
+    added = (resting, 0, 1.0, resting, 0.0, True)
     outcomes = [np.append(column, np.full(len(resting), more)) for column, more in zip(listed, added, strict=True)]
     try:
         mdp = TabularMDP.from_outcomes(*outcomes, start, "listed")  # type: ignore[call-arg]

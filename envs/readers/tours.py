@@ -19,7 +19,9 @@ _STEPS, _STEPS_PER_PAIR, _LOOK = 200_000, 20, 0.02
 class _Guide:
     def __init__(self, witness: Witness) -> None:
         mdp = witness.mdp
-        self.witness, self.random, self.budget = witness, random.Random(0), 0.0
+        self.witness = witness
+        self.random = random.Random(0)
+        self.budget = 0.0
         following = np.full(mdp.mask.size, -1)  # for a pair that ends the episode, or is not allowed
         following[mdp.pair] = np.where(mdp.terminated, -1, mdp.next_state)
         self.following = following.tolist()
@@ -39,7 +41,9 @@ class _Guide:
         return route[-1] if route else None
 
     def _route(self, wanted: Collection[int]) -> list[int]:
-        n, queue, arrival = len(self.actions), [self.witness.state], {self.witness.state: -1}
+        n = len(self.actions)
+        queue = [self.witness.state]
+        arrival = {self.witness.state: -1}
         self.random.shuffle(self.actions)
         for state in queue:
             self.budget -= _LOOK * n
@@ -65,7 +69,8 @@ class _Guide:
 
 def tour(witness: Witness) -> None:
     """Show `witness` every pair twice within an episode, and those that pay or end by several routes."""
-    guide, mdp = _Guide(witness), witness.mdp
+    guide = _Guide(witness)
+    mdp = witness.mdp
     paid = zip(mdp.table.reward.tolist(), mdp.terminated.tolist(), strict=True)
     kinds = dict(zip(mdp.pair.tolist(), paid, strict=True))
     onward = mdp.pair[~mdp.terminated].tolist()

@@ -68,7 +68,9 @@ class OldGym(gymnasium.Env[int, int]):
 
     def __init__(self, env: Any) -> None:
         inner = getattr(env, "unwrapped", env)
-        self.env, self.P, self.isd = env, inner.P, getattr(inner, "isd", getattr(inner, "initial_state_distrib", None))
+        self.env = env
+        self.P = inner.P
+        self.isd = getattr(inner, "isd", getattr(inner, "initial_state_distrib", None))
         spaces: list[Any] = [Discrete(size) for size in shape_of(self.P)]
         self.observation_space, self.action_space = spaces
 
@@ -98,7 +100,9 @@ def shape_of(table: Any) -> tuple[int, int]:
 
 def mdp_of_table(table: Any, shape: tuple[int, int], firsts: tuple[int, int], initial: Any) -> TabularMDP:
     """States and actions count from 0, not from their `firsts`. An action that `P[s]` leaves out is not allowed."""
-    rows, outcomes, allowed = dict(_entries(table, firsts[0])), [], np.zeros(shape, bool)
+    rows = dict(_entries(table, firsts[0]))
+    outcomes = []
+    allowed = np.zeros(shape, bool)
     for s in range(shape[0]):
         try:
             for a, listed in _entries(rows[s], firsts[1]):
@@ -165,9 +169,11 @@ def only_start(env: Env, key: Any) -> Any:
 def _grid(env: Any, mdp: TabularMDP) -> Grid | None:
     kinds = {kind.__name__ for kind in type(env).__mro__}
     if "FrozenLakeEnv" in kinds:
-        cells, moves = np.char.replace(env.desc.astype(str), "F", "."), ((0, -1), (1, 0), (0, 1), (-1, 0))
+        cells = np.char.replace(env.desc.astype(str), "F", ".")
+        moves = ((0, -1), (1, 0), (0, 1), (-1, 0))
     elif "CliffWalkingEnv" in kinds:
-        cells, moves = np.full(env.shape, "."), ((-1, 0), (0, 1), (1, 0), (0, -1))
+        cells = np.full(env.shape, ".")
+        moves = ((-1, 0), (0, 1), (1, 0), (0, -1))
         cells[-1], cells[-1, 0], cells[-1, -1] = "X", "S", "G"
     else:
         return None

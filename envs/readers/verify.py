@@ -29,20 +29,23 @@ class Witness:
         self._seen: dict[int, Counter[Outcome]] = defaultdict(Counter)
 
     def reset(self) -> None:
-        self.state, self.over = int(self.env.reset()[0]) - self.first_state, False
+        self.state = int(self.env.reset()[0]) - self.first_state
+        self.over = False
         if self.own_start or not 0 <= self.state < self.mdp.n_states:
             self.see(_START, self.state, 0.0, False)
 
     def step(self, action: int) -> None:
         observation, reward, terminated, truncated = step(self.env, action + self.first_action)
         pair = self.state * self.mdp.n_actions + action
-        self.state, self.over = int(observation) - self.first_state, terminated or truncated
+        self.state = int(observation) - self.first_state
+        self.over = terminated or truncated
         self.see(pair, self.state, reward, terminated)
 
     def see(self, pair: int, following: int, reward: SupportsFloat, terminated: bool) -> None:
         if pair not in self._listed:
             self._listed[pair] = _listed(self.mdp, pair)
-        listed, outcome = self._listed[pair], (0 if terminated else following, float(reward), bool(terminated))
+        listed = self._listed[pair]
+        outcome = (0 if terminated else following, float(reward), bool(terminated))
         match = outcome if outcome in listed else next((o for o in listed if _same(o, outcome)), None)
         if match is None:
             raise NoModel(f"{self._gave(pair, outcome)}, which the table rules out.")
@@ -52,9 +55,12 @@ class Witness:
         """Raise if outcomes came at clearly other rates than the table's."""
         from scipy.special import bdtr, bdtrc, chdtrc  # slow to load, and our own worlds need no check
 
-        pooled, freedom, worst = 0.0, 0, (0.0, "")
+        pooled = 0.0
+        freedom = 0
+        worst = (0.0, "")
         for pair, counts in self._seen.items():
-            listed, n = self._listed[pair], counts.total()
+            listed = self._listed[pair]
+            n = counts.total()
             if len(listed) == 1:
                 continue
             chances, found = np.array(list(listed.values())), np.array([counts[outcome] for outcome in listed])
@@ -88,7 +94,9 @@ def verify(env: Env, mdp: TabularMDP, subject: str, own_start: bool = True) -> W
     It walks at random from `reset`. Where the state is the attribute `s`, as in toy_text, it also places the
     agent to try every pair.
     """
-    witness, random, placeable = Witness(env, mdp, subject, own_start), np.random.default_rng(0), True
+    witness = Witness(env, mdp, subject, own_start)
+    random = np.random.default_rng(0)
+    placeable = True
     inner: Any = env.unwrapped
     env.reset(seed=0)
     for _ in range(_RESETS):
@@ -114,7 +122,8 @@ def verify(env: Env, mdp: TabularMDP, subject: str, own_start: bool = True) -> W
 
 
 def _listed(mdp: TabularMDP, pair: int) -> dict[Outcome, float]:
-    table, chances = mdp.table, defaultdict[Outcome, float](float)
+    table = mdp.table
+    chances = defaultdict[Outcome, float](float)
     if pair == _START:
         return {(int(s), 0.0, False): table.initial[s] for s in np.flatnonzero(table.initial)}
     for o in range(*table.starts[pair : pair + 2]):

@@ -31,7 +31,8 @@ Definition: TypeAlias = Callable[[Tensor, Any], Tensor]
 
 
 def _first_order(mdp: TabularMDP, entropy: float, kernel: Kernel, batch: Array, differentiate: bool) -> FirstOrder:
-    bonus, rows = np.empty((len(batch), 0)), len(batch) if differentiate else 0
+    bonus = np.empty((len(batch), 0))
+    rows = len(batch) if differentiate else 0
     if entropy:
         totals = np.maximum(batch.sum(-1, keepdims=True), 1e-300)
         policies = torch.from_numpy(batch / totals)

@@ -27,11 +27,17 @@ def run_steps(
     agent: Constants, count: int, logits: Array, critic: Array, streams: Array, center: Array, chances: Array
 ) -> int:
     """Returns how many updates it made: it stops before one that is not finite."""
-    n, pi, values, stream = logits.shape[1], at(chances, 0), at(critic, 0), at(streams, 0)
+    n = logits.shape[1]
+    pi = at(chances, 0)
+    values = at(critic, 0)
+    stream = at(streams, 0)
     for update in range(count):
         before = stream[BITS], stream[STATE], stream[TIME]
         state = begin(agent.rules, stream)
-        row, time, top, total = at(logits, state * n), stream[TIME], -np.inf, 0.0
+        row = at(logits, state * n)
+        time = stream[TIME]
+        top = -np.inf
+        total = 0.0
         for a in range(n):
             pi[a] = row[a] if at(agent.allowed, state * n)[a] else -np.inf
             top = pi[a] if pi[a] > top else top

@@ -74,12 +74,16 @@ def pass_forwards(links: Links, weights: Array, nothing: Array, restart: Array, 
 @lean_kernel
 def sum_over_steps(links: Links, visits: Array, values: Array, result: Array) -> None:
     """Σ_t visits[t, tail] · values[t + 1, head] for each link, eight steps at a time, while they are in the cache."""
-    starts, head, size, whole = at(links.starts, 0), at(links.other, 0), visits.shape[1], len(visits) // 8 * 8
+    starts = at(links.starts, 0)
+    head = at(links.other, 0)
+    size = visits.shape[1]
+    whole = len(visits) // 8 * 8
     for t in range(0, whole, 8):
         for tail in range(size):
             here = at(visits, t * size + tail)
             for link in range(starts[tail], starts[tail + 1]):
-                there, total = at(values, (t + 1) * size + head[link]), 0.0
+                there = at(values, (t + 1) * size + head[link])
+                total = 0.0
                 for later in range(8):
                     total += here[later * size] * there[later * size]
                 at(result, link)[0] += total
@@ -110,7 +114,9 @@ class Passes(NamedTuple):
 
 
 def passes_of(mdp: TabularMDP, gamma: float, steps: int, tables: int, final: Array) -> Passes:
-    (by_tail, by_head), table, n = mdp.derived(links_both_ways), mdp.table, mdp.n_states
+    (by_tail, by_head) = mdp.derived(links_both_ways)
+    table = mdp.table
+    n = mdp.n_states
     model = mdp.pair, mdp.head, gamma * table.probability, mdp.mean_rewards, mdp.mask.astype(float)
     weights, values = np.empty((2, tables, len(by_tail.other))), np.empty((steps + 1, n + 1))
     values[-1] = np.append(final, 0.0)
@@ -153,7 +159,8 @@ def finish(passes: Passes, pi: Array, is_gradient: bool, table: Array, occupancy
 
     One table for all steps has, in each state, the mean of q_t over its visits, or q_0 if it has none.
     """
-    (n_states, n), is_shared = passes.rewards.shape, len(pi) < len(passes.visits)
+    (n_states, n) = passes.rewards.shape
+    is_shared = len(pi) < len(passes.visits)
     for entry in range(occupancy.size):
         at(occupancy, entry)[0] = 0
     for t in range(len(passes.visits)):

@@ -46,7 +46,8 @@ _LARGEST_BIAS = 1e6  # times the rewards; past it, cancellation needs the genera
 def _forward(problem: Problem, kind: int, pi: Array, weights: Array, whole: Array, kept: Array, result: Array) -> bool:
     """`kept` [S, A] is left with what the derivative needs of q. Returns whether this path can take `pi`."""
     n = len(pi)
-    space, no_bonus = divide(problem, n, whole), whole[:0]
+    space = divide(problem, n, whole)
+    no_bonus = whole[:0]
     if not factorise(problem, pi, no_bonus, space, first_root(problem), 0.0):
         return False
     if kind >= VISITS and np.isnan(find_metric(problem, space, weights)):
@@ -79,7 +80,8 @@ def _backward(
     problem: Problem, kind: int, pi: Array, outer: Array, whole: Array, kept: Array, result: Array, gradient: Array
 ) -> None:
     """`gradient` [2, S, A] is zero before, and its first part is the answer."""
-    n, space = len(pi), divide(problem, len(pi), whole)
+    n = len(pi)
+    space = divide(problem, len(pi), whole)
     if kind == VISITS:
         _by_rewards(problem, space, pi, outer, gradient[0])
         return
@@ -92,8 +94,9 @@ def _backward(
     for node in range(n + 2):
         sources[node] = 0.0 if node >= n or kind == ACTION_VALUES else outer[node]
         sources[node] -= total * space.visits[node] if kind == BIAS and node < n else 0.0
-    for o in range(len(problem.pair) if kind == ACTION_VALUES else 0):
-        sources[problem.head[o]] += problem.gamma * problem.probability[o] * outer[problem.pair[o]]
+    if kind == ACTION_VALUES:
+        for o in range(len(problem.pair)):
+            sources[problem.head[o]] += problem.gamma * problem.probability[o] * outer[problem.pair[o]]
     solve(problem, space, sources, np.bool_(True))
     if kind == BIAS:
         mass = 0.0
@@ -105,9 +108,10 @@ def _backward(
         for a in range(pi.shape[1]):
             gradient[0, s, a] = kept[s, a]
     to_gradient(pi, sources, gradient[0])
-    for s in range(n if kind == BIAS else 0):
-        for a in range(pi.shape[1]):
-            gradient[0, s, a] -= total * gradient[1, s, a]
+    if kind == BIAS:
+        for s in range(n):
+            for a in range(pi.shape[1]):
+                gradient[0, s, a] -= total * gradient[1, s, a]
 
 
 class _Declined(Exception):
@@ -119,7 +123,9 @@ _Solver: TypeAlias = Callable[[Array], tuple[Array, Callable[[Array], Array]]]
 
 
 def _by_elimination(mdp: TabularMDP, problem: Problem, kind: int, weights: Array, pi: Array) -> Any:
-    space, kept, result = new_space(mdp, problem.gamma), np.empty(pi.shape), np.empty(len(pi))
+    space = new_space(mdp, problem.gamma)
+    kept = np.empty(pi.shape)
+    result = np.empty(len(pi))
     if not _forward(problem, kind, pi, weights, space, kept, result):
         raise _Declined
     if kind == BIAS:
@@ -164,7 +170,8 @@ class _Quantity(torch.autograd.Function):
     @staticmethod
     @not_compiled
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None, None]:
-        (pi,), higher = ctx.saved_tensors, torch.is_grad_enabled()
+        (pi,) = ctx.saved_tensors
+        higher = torch.is_grad_enabled()
         check_not_vmapped()
         if higher or batched(outer):
             with torch.enable_grad():

@@ -42,7 +42,8 @@ class Lanes(NamedTuple):
 def taped_kernel(mdp: TabularMDP, tape: Tape, gamma: float, weights: Array, is_gradient: bool, batch: int) -> Kernel:
     outcomes = mdp.pair.astype(np.uint32), mdp.head.astype(np.uint32), gamma * mdp.table.probability
     problem = Taped(tape, *outcomes, mdp.mean_rewards, mdp.mask.astype(float), weights, gamma, is_gradient)
-    space, work = np.zeros(tape.size + mdp.n_states + 1), batch * (len(tape.targets) + 10 * len(mdp.pair)) / 2
+    space = np.zeros(tape.size + mdp.n_states + 1)
+    work = batch * (len(tape.targets) + 10 * len(mdp.pair)) / 2
     if batch < WIDTH or len(weights) > 1 or IS_INTERPRETED:
         return Kernel(_one_by_one, (problem, space), work)
     sizes = mdp.mask.size, mdp.n_states, len(space), 1, mdp.mask.size, mdp.n_states
@@ -70,7 +71,8 @@ def _theorem(
     for o in range(len(problem.pair)):
         numbers[slots[o]] = fma(pi[pair[o]], flow[o], numbers[slots[o]])
     play_tape(tape, space, space[tape.size :], visits)
-    values, metric = at(numbers, tape.size), 0.0
+    values = at(numbers, tape.size)
+    metric = 0.0
     for entry in range(n_states * n):
         q[entry] = rewards[entry]
     for o in range(len(problem.pair)):
@@ -122,7 +124,8 @@ def _four_at_once(
     """Each lane rounds as a policy alone does. The last four may overlap the four before them."""
     if is_not_policy(problem.allowed, ROUNDING, pi):
         return True
-    own_bonus, space = as_lanes(lanes.bonus)[: bonus[0].size], as_lanes(lanes.space)
+    own_bonus = as_lanes(lanes.bonus)[: bonus[0].size]
+    space = as_lanes(lanes.space)
     for start in range(0, len(pi), WIDTH):
         first = min(start, len(pi) - WIDTH)
         _into_lanes(pi, first, lanes.pi)

@@ -52,7 +52,8 @@ class Space(NamedTuple):
 
 
 def problem_of(mdp: TabularMDP, gamma: float, long_run: bool = False) -> Problem:
-    analysis, table = mdp.derived(analyse), mdp.table
+    analysis = mdp.derived(analyse)
+    table = mdp.table
     restarts = table.initial[mdp.derived(graph_of).restarts] if mdp.restarts else _NOTHING
     roots = mdp.derived(_long_run_roots) if long_run else _NO_ROOTS
     outcomes = table.starts, mdp.pair, mdp.head, table.probability, table.reward
@@ -64,7 +65,8 @@ _NOTHING, _NO_ROOTS = np.zeros(0), np.zeros(0, np.int64)
 
 def _long_run_roots(mdp: TabularMDP) -> Array:
     """The last node of each closed class to be eliminated, with that of the class reached first."""
-    (label, (end,)), backwards = mdp.derived(closed_classes), np.argsort(-mdp.derived(analyse).rank)
+    (label, (end,)) = mdp.derived(closed_classes)
+    backwards = np.argsort(-mdp.derived(analyse).rank)
     labels, firsts = np.unique(label[backwards], return_index=True)
     return np.asarray(backwards[np.r_[firsts[labels == end], firsts[(labels < len(label)) & (labels != end)]]])
 
@@ -115,7 +117,9 @@ def _assemble(problem: Problem, pi: Array, bonus: Array, space: Space, root: np.
     probability, paid, links = at(problem.probability, 0), at(problem.reward, 0), at(space.factor, 0)
     leaks = at(slots, len(problem.tree.slots) - n_states - 1)
     for s in range(n_states):
-        row, total, least = at(pi, s * n_actions), 0.0, 1.0
+        row = at(pi, s * n_actions)
+        total = 0.0
+        least = 1.0
         for a in range(n_actions):
             total += row[a]
             if starts[s * n_actions + a] < starts[s * n_actions + a + 1]:
@@ -124,7 +128,8 @@ def _assemble(problem: Problem, pi: Array, bonus: Array, space: Space, root: np.
                 return False
         if not abs(total - 1) <= TOLERANCE or least < 0 or (least == 0 and gamma == 1):
             return False
-        scale, reward = 1 / total, at(bonus, s)[0] if len(bonus) else 0.0
+        scale = 1 / total
+        reward = at(bonus, s)[0] if len(bonus) else 0.0
         for o in range(starts[s * n_actions], starts[(s + 1) * n_actions]):
             weight = scale * row[pair[o] - s * n_actions] * probability[o]
             links[slots[o]] += gamma * weight
@@ -234,15 +239,21 @@ def find_action_values(problem: Problem, space: Space, result: Array, pay: float
 
     Near γ = 1 it is up to a constant in each state, and never subtracts two large values.
     """
-    tree, gamma, values, long_run = problem.tree, problem.gamma, space.values, len(problem.roots) > 0
+    tree = problem.tree
+    gamma = problem.gamma
+    values = space.values
+    long_run = len(problem.roots) > 0
     gain = surplus = 0.0
-    for s in range(len(result) if long_run else 0):
-        gain += space.visits[s] * values[s]
-    for s in range(len(result) if long_run else 0):
-        values[s] -= gain
-        surplus += space.visits[s] * abs(values[s])
+    if long_run:
+        for s in range(len(result)):
+            gain += space.visits[s] * values[s]
+    if long_run:
+        for s in range(len(result)):
+            values[s] -= gain
+            surplus += space.visits[s] * abs(values[s])
     forward(tree, space.factor, values, np.bool_(False))
-    x, by_differences = at(values, 0), False
+    x = at(values, 0)
+    by_differences = False
     if gamma <= WELL_CONDITIONED:
         backward(tree, space.factor, values, np.bool_(False))
     elif long_run and _find_small_bias(tree, space, surplus):
@@ -274,7 +285,8 @@ def to_gradient(pi: Array, visits: Array, result: Array) -> None:
         mean *= scale
         for a in range(n_actions):
             rest += row[a] * (q[a] - mean)
-        rest, weight = rest * scale, at(visits, s)[0] * scale
+        rest = rest * scale
+        weight = at(visits, s)[0] * scale
         for a in range(n_actions):
             q[a] = weight * ((q[a] - mean) - rest)
 
@@ -287,7 +299,8 @@ def _evaluate(
 
     `done` is 0 or, for a single policy, the number of fronts that `whole` already holds eliminated.
     """
-    space, root = divide(problem, pi.shape[1], whole), first_root(problem)
+    space = divide(problem, pi.shape[1], whole)
+    root = first_root(problem)
     for member in range(len(pi)):
         found.value[member] = np.nan
         if member:
@@ -343,7 +356,8 @@ def _begin_forked(
     mdp: TabularMDP, problem: Problem, pi: Array, bonus: Array, fork: tuple[int, ...]
 ) -> tuple[Array, int] | None:
     """For one large policy, a space in which two threads have eliminated the first fronts, and how many those are."""
-    analysis, space = mdp.derived(analyse), new_space(mdp, problem.gamma)
+    analysis = mdp.derived(analyse)
+    space = new_space(mdp, problem.gamma)
     if not _assemble_in(problem, pi, bonus, space):
         return None
 

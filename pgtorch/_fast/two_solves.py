@@ -28,7 +28,8 @@ from pgtorch.solver.routes import Method
 
 def moves_of(mdp: TabularMDP) -> Any:
     """P [S·A, S + 1]."""
-    table, shape = mdp.table, (mdp.mask.size, mdp.n_states + 1)
+    table = mdp.table
+    shape = (mdp.mask.size, mdp.n_states + 1)
     index = np.int32 if len(mdp.pair) < 2**31 else np.int64
     return scipy.sparse.csr_array((table.probability, mdp.head.astype(index), table.starts.astype(index)), shape=shape)
 
@@ -169,9 +170,11 @@ def advantages(mdp: TabularMDP, method: Method, gamma: float, pi: Array, bonus: 
 
 def best_policy(mdp: TabularMDP, method: Method, gamma: float, entropy: float) -> Array:
     """Policy iteration, or its soft form, until no state gains more than the solver's error in that state."""
-    pi, rewards = mdp.mask / mdp.mask.sum(-1, keepdims=True), mdp.table.reward
+    pi = mdp.mask / mdp.mask.sum(-1, keepdims=True)
+    rewards = mdp.table.reward
     may_cancel = rewards.min() < 0 and (rewards.max() > 0 or entropy > 0)
-    in_size, seen = mdp.expected(np.abs(rewards)), set()
+    in_size = mdp.expected(np.abs(rewards))
+    seen = set()
     for iteration in range(MAX_ITERATIONS):
         bonus = _bonus(mdp, entropy, pi)
         equations = equations_of(mdp, method, pi, gamma)

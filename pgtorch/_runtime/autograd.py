@@ -108,7 +108,9 @@ def gathered(tensor: Tensor) -> Array:
     """The values of a tensor, behind a first axis that runs over the hidden batch of `vmap`, if any."""
     if not under_func():
         return tensor.numpy(force=True)[None]
-    functorch, plain, axes = private("functorch"), tensor, list(range(tensor.ndim))
+    functorch = private("functorch")
+    plain = tensor
+    axes = list(range(tensor.ndim))
     if not functorch or not private("outside_func"):
         found: list[Array] = []
         on_host(lambda members: found.append(members) or (members,), tensor[None])  # type: ignore[func-returns-value]

@@ -80,7 +80,8 @@ def _words(value: Any) -> int:
 @functools.lru_cache(maxsize=1024)
 def _entry(kernel: Any, kind: Any) -> Any:
     """The C function that calls `kernel` with arguments of this `kind`. That of a user's kernel is not kept on disk."""
-    load, source = _loader(kind), kernel.py_func
+    load = _loader(kind)
+    source = kernel.py_func
 
     def entry(address: int) -> Any:
         return kernel(*load(address))
@@ -102,6 +103,7 @@ def bind(kernel: Callable[..., bool], *arguments: Any) -> Call:
         _in_python[id(call)] = call
         return Call(id(call), 0, call)
     memory: Array = np.zeros(_words(arguments), np.int64)
-    address, entry = memory.ctypes.data, _entry(kernel, numba.typeof(arguments))
+    address = memory.ctypes.data
+    entry = _entry(kernel, numba.typeof(arguments))
     _pack(address, arguments)
     return Call(entry.address, address, (entry, memory, arguments))

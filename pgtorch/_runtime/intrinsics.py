@@ -71,7 +71,9 @@ def _gemm(_: Any, transposed: Any, shape: Any, a: Any, b: Any, c: Any, strides: 
             return [reference(builder.trunc(v, cgutils.int32_t)) for v in cgutils.unpack_tuple(builder, values)]
 
         (rows, columns, inner), (lda, ldb, ldc) = integers(arguments[1]), integers(arguments[5])
-        no, yes, one = (cgutils.int8_t(ord("N")), cgutils.int8_t(ord("T")), context.get_constant(types.float64, 1))
+        no = cgutils.int8_t(ord("N"))
+        yes = cgutils.int8_t(ord("T"))
+        one = context.get_constant(types.float64, 1)
         # BLAS is column-major, so it is asked for Cᵀ += Bᵀ Aᵀ.
         modes = [reference(no), reference(builder.select(arguments[0], yes, no))]
         left, right, result = arguments[2:5]

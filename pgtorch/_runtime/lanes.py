@@ -38,7 +38,8 @@ register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind
 
 @lower_cast(types.Number, _Lanes)  # type: ignore[untyped-decorator]
 def _repeat(context: Any, builder: Any, kind: Any, _: Any, value: Any) -> Any:
-    number, vector = context.cast(builder, value, kind, types.float64), _VECTOR(ir.Undefined)
+    number = context.cast(builder, value, kind, types.float64)
+    vector = _VECTOR(ir.Undefined)
     for lane in range(WIDTH):
         vector = builder.insert_element(vector, number, cgutils.int32_t(lane))
     return vector

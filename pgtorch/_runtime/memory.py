@@ -17,7 +17,8 @@ def memory_limit() -> int:
     for line in GROUPS.read_text().splitlines() if GROUPS.exists() else []:
         _, controller, name = line.split(":", 2)
         if controller in ("", "memory"):  # version 2, or version 1
-            group, file = PurePosixPath(name.lstrip("/")), "memory.limit_in_bytes" if controller else "memory.max"
+            group = PurePosixPath(name.lstrip("/"))
+            file = "memory.limit_in_bytes" if controller else "memory.max"
             for folder in (group, *group.parents):
                 with suppress(OSError, ValueError):  # no limit is "max"
                     limits.append(int((LIMITS / controller / folder / file).read_text()))

@@ -73,7 +73,8 @@ def softmax_rows(logits: Array, allowed: Array, result: Array) -> None:
     for entry in range(rows * n):
         pi[entry] = exp(pi[entry])
     for row in range(rows):
-        weights, total = at(pi, row * n), 0.0
+        weights = at(pi, row * n)
+        total = 0.0
         for a in range(n):
             total += weights[a]
         scale = 1 / total
@@ -85,7 +86,9 @@ def softmax_rows(logits: Array, allowed: Array, result: Array) -> None:
 def pull_back_rows(pi: Array, outer: Array, result: Array) -> None:
     n = pi.shape[-1]
     for start in range(0, pi.size, n):
-        row, incoming, mean = at(pi, start), at(outer, start), 0.0
+        row = at(pi, start)
+        incoming = at(outer, start)
+        mean = 0.0
         for a in range(n):
             mean += row[a] * incoming[a]
         for a in range(n):
@@ -94,7 +97,8 @@ def pull_back_rows(pi: Array, outer: Array, result: Array) -> None:
 
 def _by_rows(step: Callable[..., None], first: Array, second: Array) -> Tensor:
     """The result of step(first, second, result) on rows, which takes about 4 ns for each entry."""
-    result, n = np.empty(first.shape), first.shape[-1]
+    result = np.empty(first.shape)
+    n = first.shape[-1]
     rows = [np.ascontiguousarray(first), np.ascontiguousarray(second), result]
     if first.ndim != 2:
         rows = [array.reshape(-1, n) for array in rows]

@@ -34,7 +34,8 @@ def thread_count() -> int:
 @contextmanager
 def serial_torch() -> Iterator[None]:
     """Give PyTorch's threads to the kernels, so that a run's bits do not depend on their number."""
-    before, token = torch.get_num_threads(), _kernel_threads.set(thread_count())
+    before = torch.get_num_threads()
+    token = _kernel_threads.set(thread_count())
     torch.set_num_threads(1)
     try:
         yield
@@ -47,7 +48,8 @@ class _SerialBlas:
     """A context in which BLAS has one thread. That setting is the whole process's, so the last to leave restores it."""
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._users = 0
 
     @functools.cached_property
     def _libraries(self) -> Any:
@@ -121,7 +123,8 @@ def spread(task: Task, count: int, work: float, calls_back: bool = False) -> Non
     threads = min(count, thread_count(), int(count * work // _WORK_PER_THREAD))
     ranges = [(count * thread // threads, count * (thread + 1) // threads) for thread in range(threads)]
     share = thread_count() if threads == 1 else 1  # for any work that a task spreads in its turn
-    abandoned, errors = threading.Event(), list[Exception]()
+    abandoned = threading.Event()
+    errors = list[Exception]()
 
     def run(first: int, stop: int) -> None:
         _kernel_threads.set(share)

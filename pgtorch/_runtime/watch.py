@@ -66,7 +66,8 @@ class Watch:
         self.values: dict[str, Any] = {}
         #: The names of the functions and objects that are a user's own.
         self.own: list[str] = []
-        self._opaque, self._seen = opaque, set[int]()
+        self._opaque = opaque
+        self._seen = set[int]()
         self._holders: list[Iterable[Any]] = []
         self._tensors: list[Tensor] = []
         self._arrays: list[Array] = []
@@ -143,7 +144,8 @@ class Watch:
         """The names of what is different `later`, and apart from those each tensor that a new one has replaced."""
         names, replaced = [], []
         for name in self.values | later.values:
-            old, new = self.values.get(name), later.values.get(name)
+            old = self.values.get(name)
+            new = later.values.get(name)
             if not isinstance(old, Tensor) or not isinstance(new, Tensor):
                 names += [name] if isinstance(old, Tensor) or isinstance(new, Tensor) or old != new else []
             elif is_new(new) and (old.shape, old.dtype) == (new.shape, new.dtype):

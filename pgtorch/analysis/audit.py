@@ -84,18 +84,23 @@ def examine(
     """None if the true gradient is 0 to within rounding, so that no relative error exists."""
     mdp, is_met = _as_met(mdp, pi, metric)
     unit = unit_of([*mdp.table.reward, metric.entropy])  # every finding is relative, and squares must stay in range
-    mdp, metric = mdp.snapshot(unit), replace(metric, entropy=metric.entropy / unit)
+    mdp = mdp.snapshot(unit)
+    metric = replace(metric, entropy=metric.entropy / unit)
     options = {name: value / unit if name in ("baseline", "center") else value for name, value in options.items()}
     if "baseline" in options:
         options["baseline"] = np.where(is_met, options["baseline"], 0)
-    horizon, each = options.get("horizon", default_horizon(metric)), math.ceil(episodes / BATCHES)
+    horizon = options.get("horizon", default_horizon(metric))
+    each = math.ceil(episodes / BATCHES)
     moments = reinforce_moments(mdp, pi, metric, **options)
     mean = moments.mean.numpy().ravel()
     truth = logit_gradient(lambda pi: metric(mdp, pi), pi).ravel()
     tries, terms = _tries_and_terms(mdp, pi, metric)
     if (size := float(np.linalg.norm(truth))) <= max(_ROUNDING * terms, 1e-100):
         return None
-    truth, mean, variance, endless_bias = truth / size, mean / size, None, None
+    truth = truth / size
+    mean = mean / size
+    variance = None
+    endless_bias = None
     with suppress(InputError):
         endless = reinforce_moments(mdp, pi, metric, **{**options, "horizon": math.inf})
         endless_bias = float(np.linalg.norm(endless.mean.numpy().ravel() / size - truth))
@@ -118,7 +123,8 @@ def examine(
 
 def _as_met(mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[TabularMDP, Array]:
     """The MDP without the rewards that `pi` never meets, which must set no scale, and the states that it does meet."""
-    sampled, table = returns_of(metric), mdp.table
+    sampled = returns_of(metric)
+    table = mdp.table
     starts = np.asarray(fixed_weights(mdp, sampled.weights))[0] > 0
     starts |= sampled.task(mdp).restarts & (table.initial > 0)
     is_taken = pi.numpy().ravel()[mdp.pair] > 0
@@ -133,11 +139,13 @@ def _as_met(mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[TabularMDP,
 
 def _tries_and_terms(mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[Array, float]:
     """Roughly, how often an episode tries each pair, and the norm of the gradient if no returns cancelled in it."""
-    sampled, horizon = returns_of(metric), default_horizon(metric)
+    sampled = returns_of(metric)
+    horizon = default_horizon(metric)
     moves = min(sampled.gamma, 1 - 1 / horizon) * policy_transitions(sampled.task(mdp), pi)
     visits = torch.linalg.inv(torch.eye(len(pi)) - moves).abs()
     start = torch.as_tensor(fixed_weights(mdp, sampled.weights))[0]
-    tries, returns = (start @ visits)[:, None] * pi, visits @ policy_rewards(mdp, pi).abs()
+    tries = (start @ visits)[:, None] * pi
+    returns = visits @ policy_rewards(mdp, pi).abs()
     terms = float((tries * (1 - pi) * returns[:, None]).norm()) / (horizon if sampled.long_run else 1)
     # With next to no discount, the solver's error is bounded only beside the rewards, however small the terms are.
     floor = float((pi.numpy() * mdp.expected(np.abs(mdp.table.reward))).max()) if sampled.gamma > 0.999 else 0.0
@@ -158,7 +166,9 @@ def _sampled(means: Array, truth: Array, each: int) -> tuple[Sampled, Sampled, S
     inner = (means - mean) @ (means - mean).T
     shares = np.random.default_rng(0).multinomial(BATCHES, np.full(BATCHES, 1 / BATCHES), _RESAMPLES) / BATCHES
     radius = math.sqrt(np.quantile(((shares @ inner) * shares).sum(-1), 0.95))
-    bias, angle, length = (float(np.linalg.norm(mean - truth)), _angle(mean, truth), float(np.linalg.norm(mean)))
+    bias = float(np.linalg.norm(mean - truth))
+    angle = _angle(mean, truth)
+    length = float(np.linalg.norm(mean))
     turn = math.degrees(math.asin(radius / length)) if radius < length else 180.0
     squares = np.diag(inner) * each * BATCHES / (BATCHES - 1)
     return (

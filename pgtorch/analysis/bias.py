@@ -108,7 +108,8 @@ def check_estimator(
     An estimator that learns is judged as it stands, and is left unchanged. To test an estimator that is
     meant to be biased, give the mean that it should have as `expected`, shaped like `pi`.
     """
-    given, half = as_policy(mdp, pi), check_count("samples", samples, 20) // 2
+    given = as_policy(mdp, pi)
+    half = check_count("samples", samples, 20) // 2
     pi = one_policy(mdp, given, is_timed(metric))
     pi = (pi.float() if given.is_mps else pi).to(given.device)
     confidence = check_number("confidence", confidence, 0.5, 1)
@@ -130,7 +131,8 @@ def check_estimator(
             torch.default_generator.manual_seed(0)
             return error(torch.Generator().manual_seed(0))
 
-    first, untouched = seeded_error(), generator.get_state()
+    first = seeded_error()
+    untouched = generator.get_state()
     total, largest, sizes, along = np.zeros(truth.size), np.zeros(truth.size), np.zeros(2 * half), np.zeros(half)
     direction, varies = total, False
     for call in range(2 * half):
@@ -141,7 +143,8 @@ def check_estimator(
             direction = total / (norm(total) or 1)
         if call >= half:
             along[call - half] = latest @ direction
-        sizes[call], total = norm(latest), total + latest
+        sizes[call] = norm(latest)
+        total = total + latest
         largest = latest if sizes[call] > norm(largest) else largest
         varies = varies or not np.array_equal(latest, first)
 

@@ -106,22 +106,27 @@ class _Case:
     def __init__(
         self, mdp: TabularMDP, policy: Any, trace: Trace, horizon: float | None, center: float, behavior: Any
     ) -> None:
-        returns, is_module = trace.returns, isinstance(policy, nn.Module)
+        returns = trace.returns
+        is_module = isinstance(policy, nn.Module)
         self.given = as_policy(mdp, policy() if is_module else policy)
         check_size(mdp.n_states * trace.tables)
         mdp, table = mdp.snapshot(), one_policy(mdp, self.given, bool(returns.timed))
-        self.trace, self.n_states, self.pi = trace, mdp.n_states, trace.rows(table)[0]
+        self.trace = trace
+        self.n_states = mdp.n_states
+        self.pi = trace.rows(table)[0]
         self.horizon = math.inf if horizon == math.inf and not returns.time_limit else trace.horizon
         self.task, (self.start,) = trace.task(mdp, returns.batch(table))
         (self.acting,), (self.ratios,) = map(Tensor.numpy, behaviour_of(mdp, table, behavior, trace))
         self.mdp = mdp
         self.center = float(broadcast("center", center, ())) if returns.long_run else 0.0
-        rows, by_parameters = self.pi.numpy(), is_module and not is_table(policy)
+        rows = self.pi.numpy()
+        by_parameters = is_module and not is_table(policy)
         self.scores = ModuleScores(rows, policy) if by_parameters else TableScores(rows, table.shape)
         self.shape = joined(trainable(policy)).shape if is_module else table.shape
 
     def moments(self, critic: Critic, baseline: Array) -> Moments:
-        process, weight = self._process(critic, baseline), self.trace.weight
+        process = self._process(critic, baseline)
+        weight = self.trace.weight
 
         def variance() -> float:
             if self.horizon == math.inf and self.trace.returns.long_run:
@@ -142,14 +147,18 @@ class _Case:
 
     def _process(self, critic: Critic, baseline: Array) -> Process:
         task, trace, table = self.task, self.trace, self.task.table
-        outcome, head, probability = np.arange(len(task.pair)), task.head, table.probability
+        outcome = np.arange(len(task.pair))
+        head = task.head
+        probability = table.probability
         if task.restarts:  # a restart's signal depends on where it leads, so each is an outcome of its own
             firsts = np.flatnonzero(table.initial)
             outcome = np.repeat(outcome, np.where(task.terminated, len(firsts), 1))
             head, probability, ends = head[outcome], probability[outcome], task.terminated[outcome]
             head[ends] = np.resize(firsts, ends.sum())
             probability[ends] *= table.initial[head[ends]]
-        state, pair, (values,) = task.state[outcome], task.pair[outcome], critic.values
+        state = task.state[outcome]
+        pair = task.pair[outcome]
+        (values,) = critic.values
         bonus = entropy_bonus(self.mdp, trace.returns.entropy, self.pi).numpy()
         if critic.action_values is None:
             own = table.reward[outcome] + bonus[state] - self.center - values[state]
@@ -164,7 +173,9 @@ class _Case:
 
     def _endless(self, signals: Array) -> tuple[Array, Array]:
         """N(s) = Σ_t ωᵗ Pr(S_t = s), and that times the advantages of the signals, discounted by c."""
-        trace, acting, task = self.trace, torch.from_numpy(self.acting), self.task
+        trace = self.trace
+        acting = torch.from_numpy(self.acting)
+        task = self.task
         if trace.returns.long_run:
             if trace.decay == 1:
                 raise InputError("trace_decay=1 has no limit at horizon=math.inf: its returns never end.")
@@ -195,17 +206,22 @@ class _Case:
         """
         trace, task, start = self.trace, self.task, self.start
         forward = trace.fade * policy_transitions(task, torch.from_numpy(self.acting)).numpy().T
-        backward, paid = trace.decay * policy_transitions(task, self.pi).numpy().T, (self.pi.numpy() * signals).sum(-1)
+        backward = trace.decay * policy_transitions(task, self.pi).numpy().T
+        paid = (self.pi.numpy() * signals).sum(-1)
         ahead = behind = np.eye(len(start))  # Fⁿ and Bⁿ
         visits, values, both = np.zeros_like(start), np.zeros_like(start), np.zeros_like(forward)
         for bit in f"{trace.horizon - 1:b}":
             both = ahead @ both + both @ behind + visits[:, None] * values
-            visits, values = visits + ahead @ visits, values + values @ behind
-            ahead, behind = ahead @ ahead, behind @ behind
+            visits = visits + ahead @ visits
+            values = values + values @ behind
+            ahead = ahead @ ahead
+            behind = behind @ behind
             if bit == "1":
-                visits, values = start + forward @ visits, paid + values @ backward
+                visits = start + forward @ visits
+                values = paid + values @ backward
                 both = start[:, None] * values + forward @ both
-                ahead, behind = forward @ ahead, backward @ behind
+                ahead = forward @ ahead
+                behind = backward @ behind
         visits = start + forward @ visits
         later = np.column_stack([both, task.restarts * (both @ task.table.initial)])[task.state, task.head]
         return trace.weight * visits, trace.weight * (visits[:, None] * signals + trace.decay * task.expected(later))

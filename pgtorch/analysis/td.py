@@ -39,7 +39,8 @@ def td_fixed_point(
     `features` if that is a floating-point tensor, and otherwise of `pi`.
     """
     form = features if isinstance(features, Tensor) and features.is_floating_point() else as_policy(mdp, pi)
-    pi, gamma = one_policy(mdp, pi), check_number("gamma", gamma, 0, 1)
+    pi = one_policy(mdp, pi)
+    gamma = check_number("gamma", gamma, 0, 1)
     trace = gae_trace(AverageReward(), 1, trace_decay, True)
     phi = torch.from_numpy(as_array("features", features))
     if phi.ndim != 2 or len(phi) != mdp.n_states or not 0 < phi.shape[1] <= MAX_FEATURES or not phi.isfinite().all():
@@ -77,7 +78,8 @@ def _orthonormal(phi: Array, shares: Array) -> tuple[Array, Array, Array]:
     sizes[sizes == 0] = 1  # dividing by these keeps the feature of a rare state from being taken for redundant
     triangle, order = scipy.linalg.qr(weighted / sizes, mode="r", pivoting=True)
     novelty = np.abs(triangle.diagonal())
-    rank, count = int((novelty > _REDUNDANT).sum()), len(sizes)
+    rank = int((novelty > _REDUNDANT).sum())
+    count = len(sizes)
     if (novelty[:rank] < _RESOLVED).any():
         raise InputError(
             "the features are so nearly dependent that float64 cannot tell what they span. Use fewer, or a better "

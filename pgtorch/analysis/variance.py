@@ -62,7 +62,9 @@ class _Figures(NamedTuple):
 
 class Recursion:
     def __init__(self, process: Process, scores: TableScores) -> None:
-        self.process, self.scores, self.size = process, scores, len(process.start) + 1
+        self.process = process
+        self.scores = scores
+        self.size = len(process.start) + 1
         self.decay = process.decay * process.ratio
         fade = np.full(len(self.decay), process.fade)
         #: What multiplies the primed figure in each line.
@@ -96,11 +98,13 @@ class Recursion:
         process, scores, c = self.process, self.scores, self.decay
         state, head, fade = process.state, process.head, process.fade
         g, g_next = close(0, self._mean(c * signal))
-        excess, eta = (signal - process.baseline) + g_next[head], c * (signal + g_next[head]) - g[state]
+        excess = (signal - process.baseline) + g_next[head]
+        eta = c * (signal + g_next[head]) - g[state]
         u, u_next = close(1, self._scored(excess) + self.direct)
         h, h_next = close(2, self._mean(eta**2))
         m, m_next = close(3, self._scored(eta * excess + c * h_next[head]) + self._matrix(fade * eta) @ u_next)
-        own, later = u - self.direct, fade * u_next
+        own = u - self.direct
+        later = fade * u_next
         apart = np.square(later).sum(-1)[head] - 2 * (own @ later.T)[state, head] + np.square(own).sum(-1)[state]
         along = excess * (scores.dot(later, process.pair, head) - scores.dot(own, process.pair, state))
         along += fade * scores.dot(m_next, process.pair, head)
@@ -152,7 +156,8 @@ class Recursion:
         )
 
     def _solved(self) -> _Figures:
-        process, ends = self.process, self.process.head == self.size - 1
+        process = self.process
+        ends = self.process.head == self.size - 1
         used = process.chance > 0
         before = reach(self.size, process.state[used], process.head[used], np.flatnonzero(process.start))
         states = np.flatnonzero(before[:-1] >= 0)

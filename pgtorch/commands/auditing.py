@@ -51,18 +51,23 @@ def audit(
     if run is None:
         settings = Settings().changed(changes)
         world = open_world(settings.env, settings.env_kwargs)
-        mdp, note, pi = world.mdp, world.note, build(settings, "policy", world, seeded(settings.seed))().detach()
+        mdp = world.mdp
+        note = world.note
+        pi = build(settings, "policy", world, seeded(settings.seed))().detach()
         where = f"logits of deviation {settings.init_scale:g}" if settings.init_scale else "the uniform policy"
     else:
         saved, pi = trained_policy(run)
-        mdp, note, where = saved.world, f"{run} has no exact model.", f"the policy of {run}"
+        mdp = saved.world
+        note = f"{run} has no exact model."
+        where = f"the policy of {run}"
         settings = saved.config.changed(changes)
     if mdp is None:
         raise InputError(f"{note} An audit needs the exact gradient.")
     check_size(mdp.n_states)
     kind = part_of(replace(settings, gradient=gradient or settings.gradient), "gradient").audit
     if run and kind and gradient in (None, settings.gradient) and not part_of(settings, "metric").is_own:
-        own, count = own_subject(run, replace(saved, config=settings)), episodes or settings.episodes
+        own = own_subject(run, replace(saved, config=settings))
+        count = episodes or settings.episodes
         if kind == "lambdas":
             title = f"{settings.env} at {where}, by its own critic and parameters"
             return audit_lambdas(own, traces or (*LAMBDAS, settings.trace_decay), count, title, out)

@@ -178,7 +178,8 @@ def progress_bar(total: int, unit: str) -> Iterator[Callable[[int, Callable[[], 
     with progress.Progress(
         progress.BarColumn(24), *counts, progress.TextColumn("{task.description}", markup=False)
     ) as bar:
-        task, shown = bar.add_task("", total=total), 0.0
+        task = bar.add_task("", total=total)
+        shown = 0.0
 
         def move(done: int, describe: Callable[[], str]) -> None:
             nonlocal shown

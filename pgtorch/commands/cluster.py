@@ -56,7 +56,8 @@ def run_batches(client: Any, batches: list[jobs.Runs], halted: Callable[[], bool
             if halted() and not client.nthreads():
                 return
             continue
-        batch, outcomes = futures.pop(future), {}
+        batch = futures.pop(future)
+        outcomes = {}
         try:
             results = future.result()
         except Exception as error:  # such as a batch that killed every worker that took it

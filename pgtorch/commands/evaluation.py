@@ -72,7 +72,8 @@ class _Trial:
     def __init__(
         self, settings: Settings, world: World, pi: Tensor, episodes: int, horizon: int | None, seed: int
     ) -> None:
-        self.pi, self.long_run = pi, part_of(settings, "metric").is_long_run(settings)
+        self.pi = pi
+        self.long_run = part_of(settings, "metric").is_long_run(settings)
         self.mdp = world.mdp.continuing() if world.mdp and self.long_run else world.mdp
         self.gamma = 1.0 if self.long_run else settings.gamma
         self.metric = AverageReward() if self.long_run else AverageValue(self.gamma)
@@ -80,7 +81,8 @@ class _Trial:
         longest = settings.time_limit or MAX_TIME_LIMIT
         self.horizon = usual if horizon is None else check_count("horizon", horizon, 1, longest)
         env = world.make_env()
-        self.limit, random = lift_time_limit(env), _seeded(env, seed)
+        self.limit = lift_time_limit(env)
+        random = _seeded(env, seed)
         wrong = f"the model of {settings.env} is wrong, and so are the run's exact values"
         witness = Witness(env, world.mdp, wrong) if world.mdp and not is_file(settings.env) else None
         self.whole, self.limited, self.lengths, self.ended = np.zeros((4, episodes))
@@ -121,7 +123,9 @@ def _long_run_rows(trial: _Trial, settings: Settings, notes: list[str]) -> list[
 
 
 def _episode_rows(trial: _Trial, settings: Settings, notes: list[str]) -> list[list[str]]:
-    horizon, limit, sampled = trial.horizon, trial.limit, _sampled(trial.whole)
+    horizon = trial.horizon
+    limit = trial.limit
+    sampled = _sampled(trial.whole)
     if settings.time_limit:
         rows = [[f"time limit of {horizon}", sampled, trial.exact(horizon)]]
     elif (cut := 1 - trial.ended.mean()) * trial.gamma**horizon > 1e-6:
@@ -145,9 +149,11 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
     if gif is not None and (gif.suffix.lower() != ".gif" or not gif.parent.is_dir()):
         raise InputError(f"--gif must name a .gif file in a folder that exists, not {gif}.")
     saved, pi = trained_policy(run)
-    settings, world = saved.config, world_of(run, saved.config, real=True)
+    settings = saved.config
+    world = world_of(run, saved.config, real=True)
     with seeded_globals(seed):
-        trial, notes = _Trial(settings, world, pi, episodes, horizon, seed), [world.note] if world.note else []
+        trial = _Trial(settings, world, pi, episodes, horizon, seed)
+        notes = [world.note] if world.note else []
         if gif is not None:
             _save_gif(world, pi, seed, gif)
     if trial.long_run:

@@ -54,7 +54,8 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
             metric = build(asked, "metric")
             if knows(metric, "returns") and returns_of(metric).gamma == 1:
                 warn_if_blind(asked, world, best_value(asked, world))
-        left, finished = {}, {}
+        left = {}
+        finished = {}
         for path, settings in replace(combination, settings=resolve(asked, world)).runs(out).items():
             if (path / folder.CONFIG).exists():
                 _check_same(path, settings, world)
@@ -69,7 +70,8 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
 
 
 def _check_same(path: Path, settings: Settings, world: World) -> None:
-    stored, wanted = folder.read_config(path).flat(), settings.flat()
+    stored = folder.read_config(path).flat()
+    wanted = settings.flat()
     stored["updates"] = max(stored["updates"], settings.updates)
     differing = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
     if not differing and world.mdp is not None and not _was_trained_in(path, settings, world, world.mdp):

@@ -68,7 +68,8 @@ def own_subject(folder: Path, run: Run) -> Subject:
 
 def subject_with(critic: str, mdp: TabularMDP, policy: nn.Module, metric: Objective) -> Subject:
     """Actor-critic with a critic that is `zero`, `true`, or `linear`: where TD(0) settles on the world's features."""
-    returns, pi = returns_of(metric), policy().detach()
+    returns = returns_of(metric)
+    pi = policy().detach()
     values = torch.zeros(mdp.n_states)
     if critic == "true":
         values = differential_values(mdp, pi) if returns.long_run else state_values(mdp, pi, returns.gamma)

@@ -46,7 +46,8 @@ def _settings_of(folder: Path, versions: dict[str, list[Any]]) -> dict[str, Any]
 
     That is its `version`, if the world or a user's module was edited in between, or for a user's own loop its folder.
     """
-    settings, summary = read_config(folder).flat(), read_summary(folder) or {}
+    settings = read_config(folder).flat()
+    summary = read_summary(folder) or {}
     if settings["optimizer"] == EXTERNAL:
         seed = re.fullmatch(r"seed-(\d+)", folder.name)
         settings |= {"run": str(folder.parent if seed else folder), "seed": int(seed[1]) if seed else 0}
@@ -66,7 +67,9 @@ def read_traces(roots: Sequence[Path], x: str, y: str, relative: bool) -> list[T
         if not (found := sorted(config.parent for config in root.rglob(CONFIG))):
             raise InputError(f"{root} holds no run.")
         folders |= {folder.resolve(): folder for folder in found}
-    traces, columns, versions = [], dict[str, Any](), defaultdict[str, list[Any]](list)
+    traces = []
+    columns = dict[str, Any]()
+    versions = defaultdict[str, list[Any]](list)
     for folder in folders.values():
         history = read_metrics(folder)
         columns |= history
@@ -104,7 +107,8 @@ def curves_of(traces: list[Trace], over: Sequence[str]) -> list[Curve]:
     for key in sorted(telling, key=lambda key: "." in key and "env" not in key):
         finer = [(*group, value) for group, value in zip(groups, spelling[key], strict=True)]
         if len(set(finer)) > len(set(groups)):
-            named, groups = [*named, key], finer
+            named = [*named, key]
+            groups = finer
     if (count := len(set(groups))) > len(PALETTE) * len(_DASHES):
         raise InputError(f"these runs make {count:,} curves, too many to tell apart. Average with --over {named[-1]}.")
     members: dict[tuple[str, ...], dict[Any, list[Trace]]] = defaultdict(lambda: defaultdict(list))
@@ -155,8 +159,11 @@ def plot(
     # On a logarithmic axis, a gap that has reached 0 is drawn at the smallest one that has not.
     floor = means[means > 0].min() if log_y else -np.inf
     for index, curve in enumerate(curves):
-        shown, (dash, colour) = curve.x > (0 if log_x else -1), divmod(index, len(PALETTE))
-        at, mean, spread = curve.x[shown], curve.mean[shown].clip(min=floor), curve.spread[shown]
+        shown = curve.x > (0 if log_x else -1)
+        (dash, colour) = divmod(index, len(PALETTE))
+        at = curve.x[shown]
+        mean = curve.mean[shown].clip(min=floor)
+        spread = curve.spread[shown]
         label = printable(", ".join(filter(None, [curve.label, f"n = {curve.units}" if curve.units > 1 else ""])))
         axes.plot(at, mean, _DASHES[dash], color=PALETTE[colour], label=label, linewidth=1.6)
         axes.fill_between(at, mean - spread, mean + spread, color=PALETTE[colour], alpha=0.22, linewidth=0)

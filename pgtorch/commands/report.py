@@ -58,10 +58,12 @@ def which_loop(settings: Settings, world: World) -> str:
 
 def warn_if_blind(settings: Settings, world: World, best: float | None) -> None:
     """Warn if a policy can be optimal without ever doing anything useful."""
-    mdp, metric = world.mdp, build(settings, "metric")
+    mdp = world.mdp
+    metric = build(settings, "metric")
     if mdp is None or best is None or not knows(metric, "returns") or (returns := returns_of(metric)).entropy:
         return
-    initial, onward = mdp.table.initial, ~mdp.terminated
+    initial = mdp.table.initial
+    onward = ~mdp.terminated
     rewards = mdp.mean_rewards
     if not returns.long_run and np.ptp(rewards[(initial > 0)[:, None] & mdp.mask]):
         return
@@ -110,7 +112,8 @@ def status(rows: list[dict[str, Any]]) -> str:
 
 
 def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
-    (first, settings), lines = next(iter(runs.items())), [""]
+    (first, settings) = next(iter(runs.items()))
+    lines = [""]
     summaries = [read_summary(path) or {} for path in runs]
     if len(runs) == 1 and settings.record == "full" and world.mdp is not None:
         pi = stored_policy(checkpoint.load(first / CHECKPOINT), settings)().detach().double()
@@ -151,8 +154,10 @@ def _policy_lines(mdp: TabularMDP, pi: Tensor, gamma: float, time_limit: int | N
     if pi.ndim > 2:
         return [f"The policy is drawn at a few steps in {PICTURE}.", ""]
     if mdp.grid is None and mdp.n_states <= _MAX_ROWS:
-        states, actions = mdp.state_names or range(mdp.n_states), mdp.action_names or range(mdp.n_actions)
-        values, acting = values_or_nan(mdp, pi, gamma, time_limit), np.flatnonzero(~mdp.terminal_states())
+        states = mdp.state_names or range(mdp.n_states)
+        actions = mdp.action_names or range(mdp.n_actions)
+        values = values_or_nan(mdp, pi, gamma, time_limit)
+        acting = np.flatnonzero(~mdp.terminal_states())
         rows = [
             [str(states[s]), str(actions[pi[s].argmax()]), f"{pi[s].max():.0%}", f"{values[s]:z.6g}"] for s in acting
         ]
@@ -160,8 +165,10 @@ def _policy_lines(mdp: TabularMDP, pi: Tensor, gamma: float, time_limit: int | N
         return [table(header, rows), ""]
     if mdp.grid is None or len(mdp.grid.rows) > _MAX_ROWS or len(mdp.grid.rows[0]) > _MAX_COLUMNS:
         return [f"The policy and its values are drawn in {PICTURE}.", ""]
-    cells, values = mdp.grid.cells(), values_or_nan(mdp, pi, gamma, time_limit)
-    arrows, numbers = cells.copy(), cells.astype(object)
+    cells = mdp.grid.cells()
+    values = values_or_nan(mdp, pi, gamma, time_limit)
+    arrows = cells.copy()
+    numbers = cells.astype(object)
     arrows[cells != "#"] = [_ARROWS.get(mdp.grid.moves[action], "?") for action in pi.argmax(-1)]
     numbers[cells != "#"] = [brief(value, np.abs(values).max()) for value in values]
     width = max(map(len, numbers.ravel()))

@@ -41,7 +41,8 @@ def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
 @contextmanager
 def stop_requests(halted: Callable[[], bool] = bool) -> Iterator[StopRequest]:
     """A request that a signal or `halted()` makes. Work that has not heeded it after a second is interrupted."""
-    request, over = StopRequest(), threading.Event()
+    request = StopRequest()
+    over = threading.Event()
     main = threading.current_thread() is threading.main_thread()
 
     def watch() -> None:

@@ -150,7 +150,9 @@ def _carry_out(
 
 
 def _sum_up(combinations: list[Combination], outcomes: dict[Path, Any], out: Path) -> int:
-    axes, text, rows = list(combinations[0].axes), io.StringIO(), []
+    axes = list(combinations[0].axes)
+    text = io.StringIO()
+    rows = []
     shared = [name for name in _RESULTS if name not in axes]
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*map(as_cell, axes), "seed", *shared, "error", "folder"])

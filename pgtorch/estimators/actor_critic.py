@@ -70,7 +70,8 @@ class Critic(NamedTuple):
     def of(critic: Any, action_critic: Any, pi: Tensor, trace: Trace) -> "Critic":
         if (critic is None) == (action_critic is None):
             raise InputError("give either critic, V [..., S], or action_critic, Q [..., S, A].")
-        rows, n_actions = trace.tables * pi.shape[-2], pi.shape[-1]
+        rows = trace.tables * pi.shape[-2]
+        n_actions = pi.shape[-1]
         if action_critic is None:
             return Critic(_whole("critic", critic, pi.shape[:-1]).reshape(-1, rows), None)
         unused = as_tensor(action_critic).detach().cpu()
@@ -118,25 +119,33 @@ def actor_critic(
     baseline. `action_critic`, Q [..., S, A], may stand in its place. `behavior` is μ [..., S, A]: its actions are
     corrected for, but not the states that it visits. The other options are those of `reinforce`.
     """
-    pi, trace = as_policy(mdp, pi), gae_trace(metric, horizon, trace_decay, discount_steps)
-    returns, batch, policies = trace.returns, trace.returns.batch(pi), trace.policies(mdp, pi)
-    (acting, ratios), critics = behaviour_of(mdp, pi, behavior, trace), Critic.of(critic, action_critic, pi, trace)
+    pi = as_policy(mdp, pi)
+    trace = gae_trace(metric, horizon, trace_decay, discount_steps)
+    returns = trace.returns
+    batch = trace.returns.batch(pi)
+    policies = trace.policies(mdp, pi)
+    (acting, ratios) = behaviour_of(mdp, pi, behavior, trace)
+    critics = Critic.of(critic, action_critic, pi, trace)
     centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
-    (task, start), fades, gamma, credits = trace.task(mdp, batch), trace.fades(), returns.gamma, []
+    (task, start) = trace.task(mdp, batch)
+    fades = trace.fades()
+    gamma = returns.gamma
+    credits = []
     for member, (bonus, values) in enumerate(zip(trace.bonuses(mdp, policies).numpy(), critics.values, strict=True)):
-        paid, ratio, here = (
-            task.table.reward + bonus[task.state],
-            ratios[member].numpy().ravel()[task.pair],
-            values[task.state],
-        )
+        paid = task.table.reward + bonus[task.state]
+        ratio = ratios[member].numpy().ravel()[task.pair]
+        here = values[task.state]
         terms = np.zeros((len(paid), 5))
-        terms[:, 3], terms[:, 4] = ratio * paid, 1.0 if returns.long_run else gamma * ratio
+        terms[:, 3] = ratio * paid
+        terms[:, 4] = 1.0 if returns.long_run else gamma * ratio
         if critics.action_values is None:
-            terms[:, 0], terms[:, 2] = paid - centers[member] - here, trace.decay * ratio
+            terms[:, 0] = paid - centers[member] - here
+            terms[:, 2] = trace.decay * ratio
             terms[:, 1] = gamma * here + terms[:, 2] * terms[:, 0]
             carried = gamma * values_at_the_cut(trace, values, mdp.n_states)
         else:
-            terms[:, 0], carried = critics.action_values[member].ravel()[task.pair], np.zeros(len(values))
+            terms[:, 0] = critics.action_values[member].ravel()[task.pair]
+            carried = np.zeros(len(values))
         credits.append(TdCredit(task.pair, terms, fades, carried, trace.final_values(mdp.n_states)))
     steps = check_count("episodes", episodes) * trace.horizon
     walks = prepare_walks(task, acting.numpy(), start, steps, draw_seeds(generator, len(acting)))

@@ -45,8 +45,10 @@ def reinforce(
     and there is bias from both β and the horizon. `baseline` [..., S] adds none, if it comes from other samples.
     `discount_steps=False` drops γᵗ, as many implementations do; that is biased.
     """
-    pi, trace = as_policy(mdp, pi), Trace.of(metric, horizon, trace_decay, discount_steps)
-    policies, batch = trace.policies(mdp, pi), trace.returns.batch(pi)
+    pi = as_policy(mdp, pi)
+    trace = Trace.of(metric, horizon, trace_decay, discount_steps)
+    policies = trace.policies(mdp, pi)
+    batch = trace.returns.batch(pi)
     centers = constant("center", center if trace.returns.long_run else 0.0, batch).reshape(-1)
     tally = trace.sample(mdp, policies, batch, episodes, centers, generator)
     if horizon is None:

@@ -59,7 +59,8 @@ class Trace(NamedTuple):
 
     @staticmethod
     def of(metric: Objective, horizon: int | None, trace_decay: float, discount_steps: bool) -> "Trace":
-        returns, trace_decay = returns_of(metric), check_number("trace_decay", trace_decay, 0, 1)
+        returns = returns_of(metric)
+        trace_decay = check_number("trace_decay", trace_decay, 0, 1)
         steps = default_horizon(metric) if horizon is None else check_count("horizon", horizon, 1, MAX_HORIZON)
         if not returns.long_run:
             steps = min(steps, returns.time_limit or steps)
@@ -100,7 +101,8 @@ class Trace(NamedTuple):
 
     def policies(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         """The checked `rows` of policies that are to be sampled."""
-        returns, policies = self.returns, plain_policies(mdp, pi)
+        returns = self.returns
+        policies = plain_policies(mdp, pi)
         returns.batch(pi)
         if transformed(pi):
             raise InputError("a sampled gradient has no forward mode. Use `backward` or `torch.autograd.grad`.")
@@ -123,7 +125,8 @@ class Trace(NamedTuple):
         generator: Generators,
     ) -> Tally:
         """The sums over `episodes` trajectories of each of the `policies`, with δ = the reward less its center."""
-        (task, start), steps = self.task(mdp, batch), check_count("episodes", episodes) * self.horizon
+        (task, start) = self.task(mdp, batch)
+        steps = check_count("episodes", episodes) * self.horizon
         final = self.final_values(mdp.n_states)
         credit = Credit(task.pair, task.table.reward, self.fades(), self.returns.gamma, self.decay, 0.0, final)
 

@@ -80,7 +80,8 @@ def rows_of(
         if not record.is_exact:
             row |= {"estimate": record.objective.sum().item(), "cut_share": None}
         if truth is not None:
-            true, true_size = truth[1], norm(truth[1])
+            true = truth[1]
+            true_size = norm(truth[1])
             row["gradient_cosine"] = float((gradient / size * true / true_size).sum()) if size and true_size else 0.0
             row["gradient_error"] = float(norm(gradient - true) / true_size) if true_size else None
         check_logged(record)

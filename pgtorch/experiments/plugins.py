@@ -48,7 +48,8 @@ def instance(kind: Any, kwargs: dict[str, Any], positional: int, **keywords: Any
     A class is made with `kwargs`. A function gets them on each call, as does an object, which is copied.
     """
     if isinstance(kind, type):
-        kind, kwargs = kind(**kwargs), {}
+        kind = kind(**kwargs)
+        kwargs = {}
     else:
         kind = copy.deepcopy(kind)
     inspect.signature(kind).bind(*[None] * positional, **kwargs, **keywords)

@@ -64,13 +64,18 @@ class Recorder:
     def __init__(self, folder: str | os.PathLike[str], mdp: TabularMDP, metric: Objective) -> None:
         check_mdp(mdp)
         check_objective(metric)
-        self._path, self._mdp, self._metric = Path(folder), mdp.snapshot(), metric
+        self._path = Path(folder)
+        self._mdp = mdp.snapshot()
+        self._metric = metric
         self._best = float(optimum(self._mdp, metric).value) if knows(metric, "optimum") else None
         self._writer: RunWriter | None = None
-        self._update, self._env_steps, self._saved = -1, 0, -np.inf
+        self._update = -1
+        self._env_steps = 0
+        self._saved = -np.inf
 
     def __enter__(self) -> Self:
-        settings, world = _settings_of(self._metric), World.of(self._mdp, {})
+        settings = _settings_of(self._metric)
+        world = World.of(self._mdp, {})
         files.check_unused(self._path)
         files.create(self._path, settings, world)
         self._lock = ExitStack()

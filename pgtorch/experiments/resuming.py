@@ -35,7 +35,8 @@ def restore(learner: Learner, path: Path, settings: Settings, world: World, best
         return 0
     state = checkpoint.load(path / folder.CHECKPOINT)
     updates: int = state["updates"]
-    then, now = Settings().changed(state["settings"]).stored(), settings.stored()
+    then = Settings().changed(state["settings"]).stored()
+    now = settings.stored()
     if changed := [key for key in then | now if key != "updates" and then.get(key) != now.get(key)]:
         raise InputError(f"{changed[0]} in {path / folder.CONFIG} is no longer what the run was trained with.")
     if updates > settings.updates:

@@ -71,7 +71,8 @@ def train(
     shared = next(iter(runs.values()))
     tables = (shared.time_limit or 1) if part_of(shared, "policy").is_timed else 1
     size = max(1, min(_GROUP_SIZE, _GROUP_PAIRS // (tables * math.prod(world.shape))))
-    items, done = list(runs.items()), 0
+    items = list(runs.items())
+    done = 0
     try:
         for index in range(0, len(items), size):
             with ExitStack() as locks, serial_torch():
@@ -113,7 +114,8 @@ class _Group:
         if self.settings.record == "full":
             self._save()
         try:
-            truths, saved = self._truths(), time.monotonic()
+            truths = self._truths()
+            saved = time.monotonic()
             for records in learn(
                 self.mdp, self.learners, self.updates, self.settings.updates, self._wanted, self.settings.compile
             ):

@@ -42,7 +42,8 @@ class Run:
 
     def _repr_html_(self) -> str:
         """For a notebook: what was run, and its first and last logged values."""
-        config, state = self.config, "finished" if self.summary else "unfinished"
+        config = self.config
+        state = "finished" if self.summary else "unfinished"
         title = (
             f"{config.env}: {config.metric} by {config.gradient} and {config.optimizer}, seed {config.seed}, {state}"
         )
@@ -62,7 +63,8 @@ class Run:
 def load_run(folder: str | os.PathLike[str]) -> Run:
     """A run's config, world, policy and history, whether it has finished or not."""
     path = Path(folder)
-    config, world = read_config(path), read_world(path)
+    config = read_config(path)
+    world = read_world(path)
     policy: nn.Module | None = None
     if (path / CHECKPOINT).exists():
         saved = checkpoint.load(path / CHECKPOINT)

@@ -54,10 +54,12 @@ def _combinations(study: dict[str, Any]) -> list[Combination]:
         check_key(key.partition(".")[0].replace("-", "_"), [*Settings.__dataclass_fields__, "seeds", "grid"])
         if isinstance(value, list) and "." not in key and key != "seeds":
             raise InputError(f"{key} is a list. A setting that varies goes under [grid], with at least one value.")
-    count, grid = check_count("seeds", study.pop("seeds", 1)), study.pop("grid", {})
+    count = check_count("seeds", study.pop("seeds", 1))
+    grid = study.pop("grid", {})
     if not isinstance(grid, dict):
         raise InputError(f"grid must be a table, not {grid!r}.")
-    axes, base = _axes(grid, ""), Settings().changed(study)
+    axes = _axes(grid, "")
+    base = Settings().changed(study)
     if (total := count * math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise InputError(f"seeds and grid ask for {total:,} runs, and the limit is {MAX_RUNS:,}.")
     if "seed" in axes and count > 1:

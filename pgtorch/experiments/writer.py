@@ -29,7 +29,8 @@ class RunWriter:
     def __init__(self, path: Path, settings: Settings, world: World, first_update: int = 0) -> None:
         self.path, self.settings, self.world = path, settings, world
         self.code = code_digest(settings)
-        self.metrics, self.dashboard = folder.MetricsFile(path, first_update), None
+        self.metrics = folder.MetricsFile(path, first_update)
+        self.dashboard = None
         if settings.record == "full":
             from pgtorch.experiments.records.dashboard import Dashboard  # light runs need not import TensorBoard
 

@@ -48,13 +48,15 @@ class _Panels:
     def __init__(self, count: int, grid: Grid | None) -> None:
         shape = (1, 1) if grid is None else (len(grid.rows), len(grid.rows[0]))
         side = 4.0 if max(shape) <= 25 else 7.0
-        self.count, self.on_grid = count, grid is not None
+        self.count = count
+        self.on_grid = grid is not None
         self.height = side * 0.8 * float(np.clip(shape[0] / shape[1], 0.3, 1)) + 1.3
         self.figure = ShownFigure(figsize=(side * count, self.height), dpi=100)
         FigureCanvasAgg(self.figure)
 
     def add(self, index: int, title: str, has_bar: bool = True) -> Axes:
-        self._left, self._width = (index + (0.14 if self.on_grid else 0.17)) / self.count, 0.76 / self.count
+        self._left = (index + (0.14 if self.on_grid else 0.17)) / self.count
+        self._width = 0.76 / self.count
         bottom = (0.75 if self.on_grid else 1.1 if has_bar else 0.6) / self.height
         axes = self.figure.add_axes((self._left, bottom, self._width, 1 - bottom - 0.45 / self.height))
         axes.set_title(title, y=1.01)
@@ -75,7 +77,9 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9, *, time_
     With no MDP it shows the probabilities alone. A timed policy [T, S, A] is shown at a few of its steps. With a
     `time_limit`, the values count only that many steps.
     """
-    gamma, grid, pi = check_number("gamma", gamma, 0, 1), mdp.grid if mdp else None, as_tensor(pi).detach().cpu()
+    gamma = check_number("gamma", gamma, 0, 1)
+    grid = mdp.grid if mdp else None
+    pi = as_tensor(pi).detach().cpu()
     tables = {"Policy π(a|s)": pi}
     if pi.ndim == 3:  # at first most states cannot have been reached, and a policy changes most at the end
         steps = sorted({len(pi) // 4, len(pi) - 1 - len(pi) // 8, len(pi) - 1})
@@ -83,7 +87,8 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9, *, time_
     alone = mdp is None or pi.ndim == 3
     panels = _Panels(len(tables) if alone else 3, grid)
     for index, (title, table) in enumerate(tables.items()):
-        axes, chances = panels.add(index, title), (table if mdp is None else one_policy(mdp, table)).numpy()
+        axes = panels.add(index, title)
+        chances = (table if mdp is None else one_policy(mdp, table)).numpy()
         if grid is None:
             panels.colour_bar(_chart_policy(axes, mdp, chances))
         else:
@@ -116,11 +121,13 @@ def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9, *, time_
 
 def _chart_policy(axes: Axes, mdp: TabularMDP | None, pi: Array) -> Any:
     """States across and actions upwards, with grey where an action is never taken."""
-    shown, remarks = _within_pixels(pi.T), ", smoothed" if max(pi.shape) > _STRIPES_UP_TO else ""
+    shown = _within_pixels(pi.T)
+    remarks = ", smoothed" if max(pi.shape) > _STRIPES_UP_TO else ""
     if mdp is not None and not (acting := mdp.mask & ~mdp.terminal_states()[:, None]).all():
         shown = np.where(_within_pixels(acting.T) > 0, shown, np.nan)
         remarks += "\n(grey: terminal, or not allowed)"
-    colours, extent = colormaps["Blues"].with_extremes(bad="0.8"), (-0.5, len(pi) - 0.5, -0.5, pi.shape[1] - 0.5)
+    colours = colormaps["Blues"].with_extremes(bad="0.8")
+    extent = (-0.5, len(pi) - 0.5, -0.5, pi.shape[1] - 0.5)
     image = axes.imshow(
         shown, colours, Normalize(0, 1), aspect="auto", interpolation="nearest", origin="lower", extent=extent
     )
@@ -179,7 +186,8 @@ def _draw_policy(axes: Axes, grid: Grid, pi: Array, initial: Array) -> None:
     """An arrow for each action, as long as it is likely. A large grid gets the routes of the likeliest actions."""
     cells = grid.cells()
     picture, (rows, columns) = paint(cells), np.nonzero(cells != "#")
-    acting, handles = ~np.isin(cells[rows, columns], ["G", "H"]), list[Any]()
+    acting = ~np.isin(cells[rows, columns], ["G", "H"])
+    handles = list[Any]()
     if max(cells.shape) <= _ARROWS_UP_TO:
         shapes = []
         for (down, right), chances in zip(grid.moves, pi.T, strict=True):
@@ -214,7 +222,8 @@ def _draw_policy(axes: Axes, grid: Grid, pi: Array, initial: Array) -> None:
 
 def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:
     cells = grid.cells()
-    field, small = np.full(cells.shape, np.nan), max(cells.shape) <= _ARROWS_UP_TO
+    field = np.full(cells.shape, np.nan)
+    small = max(cells.shape) <= _ARROWS_UP_TO
     scale: Normalize = Normalize(0 if shares else None)
     if shares and not small:  # on a large grid, nearly all of d_π lies on a few cells
         scale = LogNorm(numbers.max() * 1e-8, numbers.max())

@@ -17,7 +17,8 @@ _MOST_LINES = 25_000
 
 def _drained(following: Array) -> Array:
     """How many states' routes pass through each, counting only the way into a cycle."""
-    onward, counts = following.tolist(), [1] * len(following)
+    onward = following.tolist()
+    counts = [1] * len(following)
     waiting = np.bincount(following, minlength=len(following)).tolist()
     ready = [state for state, count in enumerate(waiting) if not count]
     for state in ready:

@@ -78,7 +78,9 @@ def entries_of(transitions: Any, order: str | None) -> Entries:
         return _sparse_entries(transitions.tocoo(), order)
     given = as_numbers("transitions", transitions)
     dense = _state_first("transitions", given, order := order or _dense_order(given))
-    n, n_actions, pairs = len(dense), dense.shape[1], len(dense) * dense.shape[1]
+    n = len(dense)
+    n_actions = dense.shape[1]
+    pairs = len(dense) * dense.shape[1]
     if dense.shape[2] != n:
         letters = ", ".join("SAS"[_AXES[order].index(axis)] for axis in range(3))
         raise InputError(f"transitions must have shape [{letters}], not {list(given.shape)}.")
@@ -94,7 +96,9 @@ def _sparse_entries(matrix: Any, order: str | None) -> Entries:
         raise InputError(
             f"sparse transitions must have shape [S·A, S], state or action first, not {list(matrix.shape)}."
         )
-    n, n_actions, rows = matrix.shape[1], matrix.shape[0] // matrix.shape[1], matrix.row.astype(np.int64)
+    n = matrix.shape[1]
+    n_actions = matrix.shape[0] // matrix.shape[1]
+    rows = matrix.row.astype(np.int64)
     if order is None and 1 not in (n, n_actions):
         raise _unknown_order("the sparse transitions have a row for each pair")
     order = order or "state-first"
@@ -113,7 +117,8 @@ class Stated(NamedTuple):
 def check_paid(stated: Stated, terminal: Array, allowed: Array | bool = True) -> None:
     """Refuse rewards that belong to states, if a terminal state's own would be lost."""
     counted = allowed & np.isfinite(stated.most)
-    least, most = np.where(counted, stated.least, np.inf).min(-1), np.where(counted, stated.most, -np.inf).max(-1)
+    least = np.where(counted, stated.least, np.inf).min(-1)
+    most = np.where(counted, stated.most, -np.inf).max(-1)
     lost = terminal & (least == most) & (most != 0)
     if lost.any() and (least >= most).all() and least.min() < most.max():
         raise InputError(

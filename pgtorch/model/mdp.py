@@ -122,7 +122,8 @@ class TabularMDP(metaclass=_Documented):
         n_actions: int,
         allowed: Any = None,
     ) -> None:
-        self.n_states, self.n_actions = len(initial), n_actions
+        self.n_states = len(initial)
+        self.n_actions = n_actions
         self.grid: Grid | None = None
         #: What a linear or neural policy sees of each state [S, F], where the world prescribes that.
         self.features: Array | None = None
@@ -145,7 +146,8 @@ class TabularMDP(metaclass=_Documented):
         if not kept.all() or (pair[1:] < pair[:-1]).any():
             order = np.flatnonzero(kept)[np.argsort(pair[kept], kind="stable")]
             pair, next_state, terminated = pair[order], next_state[order], terminated[order]
-            probability, reward = probability.select(order), reward.select(order)
+            probability = probability.select(order)
+            reward = reward.select(order)
         self.pair, self.next_state, self.terminated = pair, next_state, terminated
         self._starts = np.searchsorted(pair, np.arange(self.mask.size + 1))
         #: Where each outcome leads: its next state or, if it terminates, the node S.
@@ -274,7 +276,9 @@ class TabularMDP(metaclass=_Documented):
         In a continuing task, an outcome that would terminate is listed once for each state that it may restart in.
         """
         probability, reward, initial = self.tensors()
-        picks, next_state, terminated = np.arange(len(self.pair)), self.next_state, self.terminated
+        picks = np.arange(len(self.pair))
+        next_state = self.next_state
+        terminated = self.terminated
         if self.restarts:
             firsts = self.restart_states()
             picks = np.repeat(picks, np.where(terminated, len(firsts), 1))
@@ -300,8 +304,10 @@ class TabularMDP(metaclass=_Documented):
             listed = self._described(type(self).from_outcomes(*self.outcomes))
             listed.restarts = False
             return listed.replace(outcome_rewards=outcome_rewards, allowed=allowed, initial=initial)
-        (probability, reward, start), shape = self._numbers, (self.n_states, self.n_actions)
-        ends, other = self.terminal_states(), copy.copy(self)
+        (probability, reward, start) = self._numbers
+        shape = (self.n_states, self.n_actions)
+        ends = self.terminal_states()
+        other = copy.copy(self)
         mask = self.mask if allowed is None else action_sets(allowed, shape, self.pair)
         if rewards is not None:
             given = as_numbers("rewards", rewards)
@@ -357,10 +363,13 @@ class TabularMDP(metaclass=_Documented):
         if self.restarts:
             transitions[..., :n] += transitions[..., n:] * table.initial
         elif not marks_suffice:
-            ending, transitions[n, :, n], n = np.arange(n + 1) == n, 1.0, n + 1
+            ending = np.arange(n + 1) == n
+            transitions[n, :, n] = 1.0
+            n = n + 1
         rewards = np.pad(self.expected(table.reward), ((0, n - self.n_states), (0, 0)))
         states, actions = np.nonzero(~self.mask)
-        transitions[states, actions, states], rewards[states, actions] = 1.0, -np.inf
+        transitions[states, actions, states] = 1.0
+        rewards[states, actions] = -np.inf
         arrays = transitions[:n, :, :n], rewards, np.append(table.initial, 0.0)[:n], ending[:n]
         result = Arrays(*map(torch.tensor, arrays))
         vars(result.transitions)[KNOWN_ORDER] = "state-first"
@@ -375,8 +384,10 @@ class TabularMDP(metaclass=_Documented):
 
     def _repr_html_(self) -> str:
         """For a notebook."""
-        table, names = self.table, {"states": self.state_names, "actions": self.action_names}
-        starts, ends = np.count_nonzero(table.initial), "can" if self.terminated.any() else "never"
+        table = self.table
+        names = {"states": self.state_names, "actions": self.action_names}
+        starts = np.count_nonzero(table.initial)
+        ends = "can" if self.terminated.any() else "never"
         lines = [repr(self), f"rewards from {table.reward.min():g} to {table.reward.max():g}"]
         lines.append(f"{starts:,} start states; episodes {ends} end")
         lines += [f"{kind}: {first_few(own, 20)}" for kind, own in names.items() if own]
@@ -409,7 +420,8 @@ class TabularMDP(metaclass=_Documented):
         Unless they were marked, they are those that no episode is ever in, and that only end and pay nothing.
         """
         if self._terminal is None:
-            table, active = self.table, np.zeros(self.n_states + 1, bool)
+            table = self.table
+            active = np.zeros(self.n_states + 1, bool)
             active[self.head[table.probability > 0]] = active[self.state[~self.terminated | (table.reward != 0)]] = True
             entered = np.zeros(self.n_states, bool)
             entered[self.next_state[self.terminated]] = True
@@ -433,7 +445,8 @@ class TabularMDP(metaclass=_Documented):
 
     def _sums(self, by_outcome: Array) -> Array:
         """Over each pair's outcomes."""
-        sums, allowed = np.zeros(self.mask.size), self.mask.ravel()
+        sums = np.zeros(self.mask.size)
+        allowed = self.mask.ravel()
         sums[allowed] = np.add.reduceat(by_outcome, self._starts[:-1][allowed])
         return sums
 
@@ -449,7 +462,8 @@ class TabularMDP(metaclass=_Documented):
         """The model as it is now, for a result that is computed later. Its rewards are counted in `unit`."""
         if not self.live and unit == 1:
             return self
-        table, now = self.table, copy.copy(self)
+        table = self.table
+        now = copy.copy(self)
         now._of_links = {} if self._numbers[2].live else self._of_links
         now._set_numbers(Numbers(table.probability), Numbers(table.reward / unit), Numbers(table.initial))
         return now
@@ -457,7 +471,8 @@ class TabularMDP(metaclass=_Documented):
     def fingerprint(self) -> str:
         """A digest of the outcomes and the start distribution, which saving and reading back keep."""
         probability, reward, initial = (tensor.numpy(force=True) for tensor in self.tensors())
-        digest, possible = hashlib.sha256(np.append(initial, self.restarts).astype("<f8").data), probability > 0
+        digest = hashlib.sha256(np.append(initial, self.restarts).astype("<f8").data)
+        possible = probability > 0
         for column in (self.pair, self.next_state, self.terminated, probability, reward):
             digest.update(column[possible].astype("<f8", copy=False).data)
         return digest.hexdigest()
@@ -505,15 +520,18 @@ class TabularMDP(metaclass=_Documented):
         probabilities, rewards, initials = (numbers.arrays() for numbers in self._numbers)
         for probability in probabilities:
             if not (fine := probability >= 0).all():
-                where, value = self._name(self.pair[fine.argmin()]), probability[fine.argmin()]
+                where = self._name(self.pair[fine.argmin()])
+                value = probability[fine.argmin()]
                 raise InputError(f"transitions from {where} include the probability {value:g}.")
             sums = self._sums(probability)
             if not (fine := (np.abs(sums - 1) <= TOLERANCE) | ~self.mask.ravel()).all():
-                where, value = self._name(fine.argmin()), sums[fine.argmin()]
+                where = self._name(fine.argmin())
+                value = sums[fine.argmin()]
                 hint = _ROUNDED if abs(value - 1) < 0.02 else _SHORT if value < 1 else "Is an outcome listed twice?"
                 raise InputError(f"transitions from {where} sum to {value:g}, not 1. {hint}")
         if not (fine := np.isfinite(rewards)).all():
-            where, value = self._name(self.pair[fine.all(0).argmin()]), rewards[~fine][0]
+            where = self._name(self.pair[fine.all(0).argmin()])
+            value = rewards[~fine][0]
             raise InputError(f"a reward of {where} is {value}; rewards must be finite.")
         check_distribution("the start distribution", initials)
 

@@ -123,7 +123,8 @@ class Chain:
 
     def comparison(self, rewards: Tensor, terms: Tensor, sizes: Tensor) -> Comparison:
         """From each outcome's term of q, and the size of the numbers that made it."""
-        q, noise = self.expected(terms), NOISE * self.expected(sizes)
+        q = self.expected(terms)
+        noise = NOISE * self.expected(sizes)
         q = q - q.gather(-1, self.pi.argmax(-1, True))
         noise = noise + (self.pi * noise).sum(-1, True) + 1e-300
         return Comparison(only_allowed(self.mdp, q - (self.pi * q).sum(-1, True)), noise, self.system.values(rewards))

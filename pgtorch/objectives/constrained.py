@@ -86,7 +86,8 @@ class _Search:
             for k, multiplier in zip(rows, multipliers, strict=False):
                 exact[k] = multiplier
             prices = np.array([float(price / (max(exact) or 1)) for price in exact])
-            vertex, known = self._best_against(prices), min(self.vertices, key=lambda known: prices @ known.totals)
+            vertex = self._best_against(prices)
+            known = min(self.vertices, key=lambda known: prices @ known.totals)
             if prices @ (known.totals - vertex.totals) <= _ROUNDING * prices @ (known.sizes + vertex.sizes):
                 return _Mixture(np.array(shares, float), prices, float(excess) * units)
             self.vertices.append(vertex)
@@ -117,7 +118,8 @@ class _Search:
         try next the best mixture with as much as possible of a policy that takes every action that is as good.
         If no such action joins the classes, a trace of the uniform policy does.
         """
-        greedy, allowed = self._best_against(best.prices), self.mdp.allowed
+        greedy = self._best_against(best.prices)
+        allowed = self.mdp.allowed
         yield self._realised(best.shares, greedy.policy)
         size = best.prices @ (best.shares @ [vertex.sizes for vertex in self.vertices])
         tied = allowed & (advantages(self._lagrangian(best.prices), greedy.policy, self.metric) >= -_CLOSE * size)
@@ -132,7 +134,8 @@ class _Search:
         used = [(share, vertex) for share, vertex in zip(shares, self.vertices, strict=True) if share > 0]
         x = np.sum([share * vertex.occupancy for share, vertex in used], 0)
         if returns_of(self.metric).long_run:
-            passing, task = Discounted(1 - 1e-14), self.mdp.continuing()
+            passing = Discounted(1 - 1e-14)
+            task = self.mdp.continuing()
             visits = sum(share * passing.occupancy(task, own.policy)[:, None] * own.policy for share, own in used)
             x = np.where(x.any(-1, keepdims=True), x, visits)
         x = np.where(x.any(-1, keepdims=True), x, elsewhere.numpy())

@@ -99,7 +99,8 @@ class FiniteHorizon:
 
     def _backup(self, mdp: TabularMDP, probability: Tensor) -> Callable[[Tensor], Tensor]:
         """The function from v_{t+1} [B, S] to q_t = E[r + γ v_{t+1}(next state)]."""
-        reward, initial = mdp.tensors()[1].to(probability.device), mdp.initial.to(probability.device)
+        reward = mdp.tensors()[1].to(probability.device)
+        initial = mdp.initial.to(probability.device)
 
         def back_up(values: Tensor) -> Tensor:
             restart = values @ initial[:, None] if mdp.restarts else values.new_zeros(len(values), 1)
@@ -191,7 +192,8 @@ class FiniteHorizon:
 
     def _forwards(self, mdp: TabularMDP, pi: Tensor, weights: Tensor) -> Iterator[Tensor]:
         """ρ_t [B, S], from the first step to the last."""
-        visits, probability = weights.expand(len(pi), -1), torch.from_numpy(mdp.table.probability)
+        visits = weights.expand(len(pi), -1)
+        probability = torch.from_numpy(mdp.table.probability)
         for t in range(self.time_limit):
             yield visits
             flows = self.gamma * take((visits[..., None] * pi[:, t % self._tables]).flatten(1), mdp.pair) * probability

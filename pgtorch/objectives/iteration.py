@@ -46,7 +46,8 @@ def iterate(mdp: TabularMDP, criterion: Criterion, allowed: Array, first: Array 
         advantage = torch.where(by.advantage.abs() > by.noise, by.advantage, 0).numpy().ravel()
         return improve(moves, advantage, by.values.numpy().ravel(), gamma, actions)
 
-    best, seen = (-np.inf, actions.copy()), set()
+    best = (-np.inf, actions.copy())
+    seen = set()
     for _ in range(MAX_ITERATIONS):
         before = actions.copy()
         seen.add(hash(before.tobytes()))
@@ -63,7 +64,8 @@ def iterate(mdp: TabularMDP, criterion: Criterion, allowed: Array, first: Array 
 
 def iterate_softly(mdp: TabularMDP, criterion: Criterion, allowed: Array, pi: Tensor) -> Tensor:
     """π ← softmax(q / τ), which is Newton's method on the soft Bellman equation."""
-    record, stalled = pi.new_full((mdp.n_states + 1,), -torch.inf), 0
+    record = pi.new_full((mdp.n_states + 1,), -torch.inf)
+    stalled = 0
     usable = torch.from_numpy(allowed).any(-1, True)
     for _ in range(MAX_ITERATIONS):
         chain = criterion.chain(mdp, pi[None])
@@ -92,7 +94,8 @@ def following_the_model(mdp: TabularMDP, criterion: Criterion, best: Tensor) -> 
     Each Newton step doubles the number that are exact. With no entropy they are 0, as a small change keeps the actions.
     """
     usable = best > 0
-    for _ in range(2 if criterion.entropy and mdp.live else 0):
-        advantages = criterion.chain(mdp, best[None]).advantages()[0].cpu()
-        best = torch.where(usable, advantages / criterion.entropy, -torch.inf).softmax(-1)
+    if criterion.entropy and mdp.live:
+        for _ in range(2):
+            advantages = criterion.chain(mdp, best[None]).advantages()[0].cpu()
+            best = torch.where(usable, advantages / criterion.entropy, -torch.inf).softmax(-1)
     return best

@@ -150,7 +150,8 @@ class LongRunChain(UndiscountedChain):
         """r_π − g. Where g is near the usual reward, each outcome first loses that, which keeps small differences."""
         rewards = self.rewards()
         usual = rewards.detach().gather(-1, self.distribution().detach().argmax(-1, True))
-        gain, unusual = self.gain(rewards), self.paid(self.reward - usual)
+        gain = self.gain(rewards)
+        unusual = self.paid(self.reward - usual)
         surplus = torch.where((gain - usual).abs() <= gain.abs(), unusual - self.gain(unusual), rewards - gain)
         return torch.where(self.is_state, surplus, 0)  # the hub takes no time
 
@@ -172,7 +173,8 @@ class LongRunChain(UndiscountedChain):
         return torch.where(huge, exact + _zero_with_nan_derivative(self._surplus, huge), bias)
 
     def compare(self) -> tuple[Comparison | None, Comparison]:
-        sizes, by_gain = self.paid(self.reward.abs()), None
+        sizes = self.paid(self.reward.abs())
+        by_gain = None
         if (self.is_root & self.is_state).sum(-1).max() > 1:
             gains = self._gain_sources(self.rewards())
             steps = self.steps(gains)

@@ -40,7 +40,8 @@ def optimum(mdp: TabularMDP, metric: Objective, *, costs: Any = None, limits: An
     if costs is None or limits is None:
         raise InputError("costs and limits go together: give both.")
     costs, limits = _stacked("costs", costs), _stacked("limits", limits)
-    n, shape = mdp.n_states, (mdp.n_states, mdp.n_actions)
+    n = mdp.n_states
+    shape = (mdp.n_states, mdp.n_actions)
     if limits.ndim != 1 or costs.shape not in ((len(limits), *shape), (len(limits), *shape, n)):
         found = f"{list(costs.shape)} and {list(limits.shape)}"
         raise InputError(f"costs must have shape [K, {n}, {shape[1]}] or [K, S, A, S], and limits [K], not {found}.")

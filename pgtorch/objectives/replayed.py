@@ -79,7 +79,8 @@ def _record(method: Callable[[Tensor], Tensor], wanted: int, mdp: TabularMDP, pi
 
 
 def _kernel(mdp: TabularMDP, returns: Returns, weights: Array, is_gradient: bool, shape: torch.Size) -> Kernel:
-    gamma, task = returns.gamma, returns.task(mdp)
+    gamma = returns.gamma
+    task = returns.task(mdp)
     route = returns.route(mdp)
     if not route.by_kernel:
         raise CannotReplay(route.reason)

@@ -120,7 +120,9 @@ def _unbounded(state: object) -> InputError:
 
 def _end_components(mdp: TabularMDP, allowed: Array) -> Array:
     """The actions [S, A] among `allowed` that some policy can take again and again for ever."""
-    inside, moves, possible = allowed.copy(), moves_of(mdp), mdp.table.probability > 0
+    inside = allowed.copy()
+    moves = moves_of(mdp)
+    possible = mdp.table.probability > 0
     while True:
         used = possible & inside.ravel()[mdp.pair]
         links = adjacency(mdp.n_states + 1, mdp.state[used], mdp.head[used])
@@ -142,7 +144,8 @@ def _check_lingering(mdp: TabularMDP, entropy: float, allowed: Array, pi: Tensor
     if not choosing.any():
         return
     evenly = np.where(inside.any(-1, keepdims=True), inside, pi.numpy())
-    long_run, pi = LongRun(entropy), torch.from_numpy(evenly / evenly.sum(-1, keepdims=True))
+    long_run = LongRun(entropy)
+    pi = torch.from_numpy(evenly / evenly.sum(-1, keepdims=True))
     chain = long_run.chain(mdp, long_run.soft_optimum(mdp, inside, pi)[None])
     gain, size = (chain.gain(chain.paid(pay))[0, :-1].numpy() for pay in (chain.reward, chain.reward.abs()))
     if (free := choosing & (gain >= -10 * NOISE * (size + entropy))).any():
@@ -154,11 +157,14 @@ def _defined_policies(mdp: TabularMDP, weighted: Array) -> tuple[Array, Array]:
 
     That policy rests wherever it can earn exactly 0 for ever, and elsewhere heads for such a state or an end.
     """
-    n, table, moves = mdp.n_states, mdp.table, moves_of(mdp)
+    n = mdp.n_states
+    table = mdp.table
+    moves = moves_of(mdp)
     possible = table.probability > 0
     idle = mdp.mask & (mdp.expected(table.reward != 0) == 0)
     prune(moves, idle)
-    allowed, resting = mdp.mask.copy(), idle.any(-1)
+    allowed = mdp.mask.copy()
+    resting = idle.any(-1)
     while True:
         usable = possible & allowed.ravel()[mdp.pair]
         toward = reach(n + 1, mdp.head[usable], mdp.state[usable], np.r_[np.flatnonzero(resting), n])[:n]

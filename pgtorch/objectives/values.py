@@ -46,7 +46,8 @@ def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Floa
 
     For the P_π in d_πᵀ P_π = d_πᵀ, pass `mdp.continuing()`.
     """
-    pi, n = as_policy(mdp, pi), mdp.n_states
+    pi = as_policy(mdp, pi)
+    n = mdp.n_states
     mdp.check_dense(1)
     links = add_up(_outcome_weights(mdp, pi)[0], mdp.state * (n + 1) + mdp.head, n * (n + 1))
     moves, ends = links.unflatten(-1, (n, n + 1)).split([n, 1], -1)

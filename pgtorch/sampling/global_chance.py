@@ -20,7 +20,8 @@ class GlobalChance:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """The user's own generators are put back afterwards."""
-        users_numpy, users_python = _NUMPY.get_bit_generator(), random.getstate()
+        users_numpy = _NUMPY.get_bit_generator()
+        users_python = random.getstate()
         _NUMPY.set_bit_generator(self._numpy)
         random.setstate(self._python)
         try:

@@ -39,7 +39,9 @@ def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
 
 def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int, seeds: Tensor) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from `start` [1 or B, S], that will take up to `steps` in all."""
-    table, (first, following), states = mdp.table, mdp.derived(_layout), np.array([0, mdp.n_states])
+    table = mdp.table
+    (first, following) = mdp.derived(_layout)
+    states = np.array([0, mdp.n_states])
     starts = [tables_of(states, row) for row in plain_array(start)]
     walks = []
     for member, seed in enumerate(seeds.tolist()):

@@ -43,7 +43,8 @@ class Rules(NamedTuple):
 @inner_kernel
 def _choose(chances: Pointer, n: int, bits: np.uint64) -> int:
     """An index by its chance, and never one of chance 0."""
-    left, chosen = np.int64(bits >> np.uint64(11)) * 2.0**-53, 0
+    left = np.int64(bits >> np.uint64(11)) * 2.0**-53
+    chosen = 0
     for k in range(n):
         chosen = k if left >= 0 and chances[k] > 0 else chosen
         left -= chances[k]
@@ -54,7 +55,8 @@ def _choose(chances: Pointer, n: int, bits: np.uint64) -> int:
 def begin(rules: Rules, stream: Pointer) -> int:
     """The stream's state, in a new episode if the last is over."""
     if stream[STATE] < 0 or stream[TIME] >= rules.horizon:
-        stream[STATE], stream[TIME] = pick(rules.start, 0, draw_bits(stream, BITS)), 0
+        stream[STATE] = pick(rules.start, 0, draw_bits(stream, BITS))
+        stream[TIME] = 0
     state: int = stream[STATE]
     return state
 
@@ -62,7 +64,8 @@ def begin(rules: Rules, stream: Pointer) -> int:
 @inner_kernel
 def advance(rules: Rules, stream: Pointer, chances: Pointer, n_actions: int) -> tuple[int, float, int]:
     """Act by `chances`, and give the action, the reward and the next state."""
-    table, action = rules.table, _choose(chances, n_actions, draw_bits(stream, BITS))
+    table = rules.table
+    action = _choose(chances, n_actions, draw_bits(stream, BITS))
     starts = at(table.starts, stream[STATE] * n_actions + action)
     o = starts[0]
     if starts[1] - o > 1:
@@ -76,14 +79,17 @@ def advance(rules: Rules, stream: Pointer, chances: Pointer, n_actions: int) -> 
 
 
 def rules_of(task: TabularMDP, start: Array, horizon: int) -> Rules:
-    table, whole = task.table, np.array([0, task.n_states])
+    table = task.table
+    whole = np.array([0, task.n_states])
     return Rules(table, tables_of(whole, start), tables_of(whole, table.initial), task.restarts, horizon)
 
 
 @lean_kernel
 def _start(seed: Array, streams: Array) -> bool:
     for index in range(len(streams)):
-        streams[index, BITS], streams[index, STATE], streams[index, TIME] = first_bits(seed[0], index), -1, 0
+        streams[index, BITS] = first_bits(seed[0], index)
+        streams[index, STATE] = -1
+        streams[index, TIME] = 0
     return False
 
 
@@ -95,7 +101,9 @@ def new_streams(seed: Tensor, count: int) -> Tensor:
 @inner_kernel
 def _play(rules: Rules, pi: Array, streams: Array, rollout: int, steps: Any, most: int) -> int:
     """Returns how many steps it made, and keeps them if `steps` has room. It gives up past the `most`."""
-    (states, actions, rewards, followings, times, lasts), count, n_actions = steps, 0, pi.shape[1]
+    (states, actions, rewards, followings, times, lasts) = steps
+    count = 0
+    n_actions = pi.shape[1]
     for index in range(len(streams)):
         stream = at(streams, 3 * index)
         for k in range(rollout or rules.horizon):
@@ -170,7 +178,8 @@ def trace_back(signals: Tensor, decays: Tensor, last: Tensor) -> Tensor:
 def _shuffle(count: int, seed: Array, orders: Array) -> bool:
     """Fisher and Yates's method."""
     for row in range(len(orders)):
-        order, bits = orders[row], first_bits(np.int64(seed[0]), row)
+        order = orders[row]
+        bits = first_bits(np.int64(seed[0]), row)
         for k in range(count):
             bits = first_bits(np.int64(bits), k)
             other = np.int64(wide_product(bits, np.uint64(k + 1))[0])

@@ -28,7 +28,8 @@ class Tally(NamedTuple):
     @staticmethod
     def of(sums: Array, totals: Array, episodes: int, weight: float) -> "Tally":
         """From `sums` [B, S, A, 2] of returns and visits, and `totals` [B, 3] of rewards, steps and cuts."""
-        share, (rewards, steps, cuts) = weight / episodes, totals.T
+        share = weight / episodes
+        (rewards, steps, cuts) = totals.T
         means = share * sums[..., 0], share * sums[..., 1], share * rewards, steps.astype(np.int64), cuts / episodes
         return Tally(*map(torch.from_numpy, means))
 
@@ -51,7 +52,8 @@ def tally_in_replay(
             at(sums, entry)[0] = 0
         walk = walk_of(walker, pi[k], seeds[k])
         total, steps[k], cuts = tally_episodes(walk, own, 0, episodes, walker.trail, walker.cursor, sums)
-        value[k], cut[k] = share * total, cuts / episodes
+        value[k] = share * total
+        cut[k] = cuts / episodes
         for pair in range(len(sums)):
             at(returns[k], pair)[0] = share * at(sums, 2 * pair)[0]
             at(visits[k], pair)[0] = share * at(sums, 2 * pair)[1]
@@ -65,7 +67,8 @@ def _tally_chunks(
 ) -> None:  # fmt: skip
     """Add episodes `first` to `stop` to their chunks. Chunk k has those from bounds[k] to bounds[k + 1]."""
     for k in range(len(sums)):
-        low, high = max(first, bounds[k]), min(stop, bounds[k + 1])
+        low = max(first, bounds[k])
+        high = min(stop, bounds[k + 1])
         rewards, steps, cut = tally_episodes(walk, credit, low, high, trail, cursor, sums[k])
         totals[k, 0] += rewards
         totals[k, 1] += steps
@@ -76,16 +79,19 @@ def sum_up(
     walks: Sequence[Walk], credits: Sequence[Credit | TdCredit], episodes: int, shape: tuple[int, ...], weight: float
 ) -> Tally:
     """Play and credit `episodes` trajectories of each walk. `shape` is (S, A)."""
-    horizon, pairs = len(credits[0].fades) if credits else 1, shape[0] * shape[1]
+    horizon = len(credits[0].fades) if credits else 1
+    pairs = shape[0] * shape[1]
     # Each chunk has sums of its own. Their number depends on the job alone, so threads cannot change the rounding.
     chunks = max(1, min(_MAX_CHUNKS, episodes // 32, episodes * horizon // (4 * pairs + 50_000)))
     sums, totals = np.zeros((len(walks), chunks, pairs, 2)), np.zeros((len(walks), chunks, 3))
-    bounds, stride = np.arange(chunks + 1) * episodes // chunks, episodes_at_once(horizon)
+    bounds = np.arange(chunks + 1) * episodes // chunks
+    stride = episodes_at_once(horizon)
 
     def task(first: int, stop: int) -> Iterator[None]:
         space = pack_space(horizon)
         for member in range(first // chunks, -(-stop // chunks)):
-            low, high = max(first - member * chunks, 0), min(stop - member * chunks, chunks)
+            low = max(first - member * chunks, 0)
+            high = min(stop - member * chunks, chunks)
             results = sums[member, low:high], totals[member, low:high]
             for episode in range(bounds[low] // stride * stride, bounds[high], stride):
                 _tally_chunks(walks[member], credits[member], bounds[low:], episode, episode + stride, *space, *results)

@@ -51,7 +51,10 @@ def tables_of(first: Array, weights: Array, draws: float = math.inf) -> Tables:
 @inner_kernel
 def _level(tables: AliasTables, keep: Pointer, low: int, high: int) -> None:
     """Fill these slots from the weights `keep`. A heavy slot tops each light one up, and may become light itself."""
-    entries, chances, total, heaviest = at(tables.entries, 0), at(tables.keep, 0), 0.0, low
+    entries = at(tables.entries, 0)
+    chances = at(tables.keep, 0)
+    total = 0.0
+    heaviest = low
     for i in range(low, high):
         total += keep[i]
         heaviest = i if keep[i] > keep[heaviest] else heaviest
@@ -79,7 +82,8 @@ def _level(tables: AliasTables, keep: Pointer, low: int, high: int) -> None:
 
 @inner_kernel
 def _add_up(tables: TailSums, weights: Pointer, low: int, high: int) -> None:
-    tails, total = at(tables.tails, 0), 0.0
+    tails = at(tables.tails, 0)
+    total = 0.0
     for i in range(high - 1, low - 1, -1):
         tails[i] = total = total + weights[i]
 

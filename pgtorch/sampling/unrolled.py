@@ -17,10 +17,13 @@ def unrolled(mdp: TabularMDP, steps: int) -> TabularMDP:
         return known[steps]
     if steps * len(mdp.pair) > _MAX_OUTCOMES:
         raise InputError(f"to sample a timed policy, steps × outcomes may be at most {_MAX_OUTCOMES:,}.")
-    table, n, t = mdp.table, mdp.n_states, np.arange(steps)[:, None]
+    table = mdp.table
+    n = mdp.n_states
+    t = np.arange(steps)[:, None]
     following = np.minimum(t + 1, steps - 1) * n + mdp.next_state
     columns = t * n + mdp.state, mdp.pair % mdp.n_actions, table.probability, following, table.reward, mdp.terminated
-    initial, allowed = np.pad(table.initial, (0, (steps - 1) * n)), np.tile(mdp.mask, (steps, 1))
+    initial = np.pad(table.initial, (0, (steps - 1) * n))
+    allowed = np.tile(mdp.mask, (steps, 1))
     known.clear()
     known[steps] = TabularMDP.from_outcomes(*map(np.ravel, np.broadcast_arrays(*columns)), initial, allowed)  # type: ignore[call-arg]
     return known[steps]

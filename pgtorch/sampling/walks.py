@@ -102,7 +102,8 @@ def _play_full_pack(walk: Walk, episode: int, trail: Array, cursor: Array) -> No
 @inner_kernel
 def _play_pack(walk: Walk, episode: int, count: int, trail: Array, cursor: Array) -> None:
     streams, states, lengths = at(cursor, 0), at(cursor, TOGETHER), at(cursor, 2 * TOGETHER)
-    following, width = at(walk.following, 0), count
+    following = at(walk.following, 0)
+    width = count
     for slot in range(count):
         streams[slot] = first_bits(walk.seed, episode + slot)
         states[slot] = pick(walk.start, 0, draw_bits(streams, slot))
@@ -118,7 +119,8 @@ def _play_pack(walk: Walk, episode: int, count: int, trail: Array, cursor: Array
                     if walk.restarts:
                         s = pick(walk.restart, 0, draw_bits(streams, slot, t + 1))
                     else:
-                        lengths[slot], count = t + 1, count - 1
+                        lengths[slot] = t + 1
+                        count = count - 1
                 outcomes[slot], states[slot] = o, s
         if count == 0:
             break
@@ -142,7 +144,8 @@ def _end_td_errors(credit: TdCredit, last: int) -> Carried:
 @inner_kernel
 def _add_step(sums: Pointer, pair: int, future: float, fade: float) -> None:
     own = at(sums, 2 * pair)
-    returns, visits = own[0] + fade * future, own[1] + fade
+    returns = own[0] + fade * future
+    visits = own[1] + fade
     own[0], own[1] = returns, visits
 
 
@@ -189,12 +192,14 @@ def tally_episodes(
         count = min(TOGETHER, stop - episode)
         play(walk, episode, count, trail, cursor)
         if count % 2:  # the last is paired with an empty one
-            states[count], lengths[count] = -1, 0
+            states[count] = -1
+            lengths[count] = 0
         for slot in range(0, count, 2):  # two at once, as each step waits for the one after it
             one, other = _at_end(credit, states[slot]), _at_end(credit, states[slot + 1])
             length, other_length = lengths[slot], lengths[slot + 1]
             for t in range(max(length, other_length) - 1, -1, -1):
-                outcomes, fade = at(trail, t * TOGETHER + slot), fades[t]
+                outcomes = at(trail, t * TOGETHER + slot)
+                fade = fades[t]
                 if t < length:
                     one = _step_back(credit, outcomes[0], fade, one, target)
                 if t < other_length:
@@ -218,7 +223,8 @@ class Walker(NamedTuple):
 
 @inner_kernel
 def walk_of(walker: Walker, pi: Array, seed: int) -> Walk:
-    walk, weights = walker.walk, at(walker.weights, 0)
+    walk = walker.walk
+    weights = at(walker.weights, 0)
     for o in range(len(walker.pair)):
         weights[o] = at(pi, at(walker.pair, o)[0])[0] * at(walker.probability, o)[0]
     fill_all(walk.outcomes, walker.weights)
@@ -242,7 +248,9 @@ def record_episodes(walk: Walk, seen: Seen, first: Any, stop: int, trail: Array,
         count = min(TOGETHER, stop - episode)
         play(walk, episode, count, trail, cursor)
         for slot in range(count):
-            e, last, length = episode + slot, cursor[1, slot], cursor[2, slot]
+            e = episode + slot
+            last = cursor[1, slot]
+            length = cursor[2, slot]
             following = last if last >= 0 else seen.next_state[trail[length - 1, slot]]
             for t in range(len(trail)):
                 terminated[e, t] = truncated[e, t] = 0
@@ -254,4 +262,5 @@ def record_episodes(walk: Walk, seen: Seen, first: Any, stop: int, trail: Array,
                 o = trail[t, slot]
                 actions[e, t], rewards[e, t], next_states[e, t] = seen.action[o], seen.reward[o], following
                 states[e, t] = following = seen.state[o]
-            terminated[e, length - 1], truncated[e, length - 1] = last < 0, last >= 0
+            terminated[e, length - 1] = last < 0
+            truncated[e, length - 1] = last >= 0

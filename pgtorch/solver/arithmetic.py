@@ -16,7 +16,9 @@ from pgtorch._runtime.intrinsics import at, gemm, zero
 from pgtorch._runtime.lanes import WIDTH, fma, load, store
 
 _BITS = 512
-_STEP, _HIGH, _LOW = 2.0**_BITS, 2.0 ** (_BITS // 2), 2.0 ** -(_BITS // 2)
+_STEP = 2.0**_BITS
+_HIGH = 2.0 ** (_BITS // 2)
+_LOW = 2.0 ** -(_BITS // 2)
 _BLAS_FROM = 1000  # multiplications in a matrix product. With only a few rows, its copying never pays.
 
 
@@ -26,7 +28,8 @@ def pack(mantissa: Array, exponent: Array | float = 0.0) -> Array:
     bits = np.where(mantissa == 0, 0, own + np.asarray(exponent, np.int64))
     steps = (bits + _BITS // 2 - 1) // _BITS
     packed = np.empty(mantissa.shape, complex)
-    packed.real, packed.imag = np.ldexp(mantissa, bits - _BITS * steps), steps
+    packed.real = np.ldexp(mantissa, bits - _BITS * steps)
+    packed.imag = steps
     return packed
 
 
@@ -126,9 +129,11 @@ def _plain_row(c: Pointer, a: Pointer, b: Pointer, columns: int, inner: int, ste
 
 def _wide_row(c: Pointer, a: Pointer, b: Pointer, columns: int, inner: int, steps: tuple[int, int]) -> None:
     for k in range(inner):
-        factor, row = a[k * steps[0]], at(b, k * steps[1])
-        for j in range(columns if factor != 0 else 0):
-            c[j] = add(c[j], mul(factor, row[j]))
+        factor = a[k * steps[0]]
+        row = at(b, k * steps[1])
+        if factor != 0:
+            for j in range(columns):
+                c[j] = add(c[j], mul(factor, row[j]))
 
 
 #: c += a B for one row c, where `steps` are the strides of a and of B.

@@ -36,7 +36,8 @@ class DenseSystem(System):
         links = weights.collect(places, n * (n + 1)).map(lambda flat: flat.unflatten(-1, (n, n + 1)))
         self.steps = []
         for _ in range(n):  # eliminate the first node; the last column is the ground
-            row, column = links[:, 0, 1:].map(torch.clone).normal(), links[:, 1:, 0].map(torch.clone).normal()
+            row = links[:, 0, 1:].map(torch.clone).normal()
+            column = links[:, 1:, 0].map(torch.clone).normal()
             pivot = row.sum()
             row = row / pivot
             links = links[:, 1:, 1:] + column[:, :, None] * row[:, None, :]

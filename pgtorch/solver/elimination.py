@@ -33,7 +33,9 @@ def eliminate(tree: Tree, factor: Array, scratch: Array, first: int | np.int64, 
         k, m = front.pivots, front.width
         rows, columns = at(factor, front.panel), at(factor, tree.half + front.panel)
         _eliminate_pivots(rows, columns, k, m)
-        parent, above, r = tree.fronts[front.parent], at(tree.above, front.nodes + k), m - k
+        parent = tree.fronts[front.parent]
+        above = at(tree.above, front.nodes + k)
+        r = m - k
         panels = at(factor, parent.panel), at(factor, tree.half + parent.panel), at(scratch, parent.block)
         rest = at(scratch, front.block), at(columns, k), at(rows, k)
         if k == 1 and tree.fronts[f - 1].parent != f:  # most fronts: one pivot and no child, so they need no scratch
@@ -48,7 +50,8 @@ def eliminate(tree: Tree, factor: Array, scratch: Array, first: int | np.int64, 
 @inner_kernel
 def _eliminate_pivots(rows: Pointer, columns: Pointer, k: int, m: int) -> None:
     for i in range(k):
-        row, done = at(rows, i * m), i + 1
+        row = at(rows, i * m)
+        done = i + 1
         pivot = row[i] = total(at(row, done), m - done)
         for j in range(done, m):
             row[j] = div(row[j], pivot)
@@ -56,7 +59,9 @@ def _eliminate_pivots(rows: Pointer, columns: Pointer, k: int, m: int) -> None:
         # That is recursive halving without recursion, and leaves most of the work to large products.
         span = done & -done
         if done < k:
-            shape, ahead, behind = ((min(span, k - done), m - done, span), done * m + done, (done - span) * m + done)
+            shape = (min(span, k - done), m - done, span)
+            ahead = done * m + done
+            behind = (done - span) * m + done
             multiply_add(at(rows, ahead), at(columns, behind), at(rows, behind), shape, (m, m), True)
             multiply_add(at(columns, ahead), at(rows, behind), at(columns, behind), shape, (m, m), True)
 
@@ -92,12 +97,14 @@ def forward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.bool
     """Carry b (or c, if transposed) to later nodes. For values this leaves b_i / p_i: the reward until one."""
     for f in range(len(tree.fronts) - 1):
         front = tree.fronts[f]
-        nodes, m = at(tree.nodes, front.nodes), front.width
+        nodes = at(tree.nodes, front.nodes)
+        m = front.width
         for i in range(front.pivots):
             row = at(factor, front.panel + i * m)
             if not transposed:
                 vector[nodes[i]] = div(vector[nodes[i]], row[i])
-            links, carried = at(row, 0 if transposed else tree.half), vector[nodes[i]]
+            links = at(row, 0 if transposed else tree.half)
+            carried = vector[nodes[i]]
             for j in range(i + 1, m - 1):
                 vector[nodes[j]] = add(vector[nodes[j]], mul(links[j], carried))
 
@@ -107,10 +114,12 @@ def backward(tree: Tree, factor: Array, vector: Array, transposed: bool | np.boo
     """After `forward`, finish the values (or the visits, if transposed), last node first."""
     for f in range(len(tree.fronts) - 2, -1, -1):
         front = tree.fronts[f]
-        nodes, m = at(tree.nodes, front.nodes), front.width
+        nodes = at(tree.nodes, front.nodes)
+        m = front.width
         for i in range(front.pivots - 1, -1, -1):
             row = at(factor, front.panel + i * m)
-            links, result = at(row, tree.half if transposed else 0), vector[nodes[i]]
+            links = at(row, tree.half if transposed else 0)
+            result = vector[nodes[i]]
             for j in range(m - 2, i, -1):
                 result = add(result, mul(links[j], vector[nodes[j]]))
             vector[nodes[i]] = div(result, row[i]) if transposed else result
@@ -125,7 +134,10 @@ def differences(tree: Tree, factor: Array, carried: Array, result: Array, scratc
     scratch[tree.fronts[-1].square] = 0
     for f in range(len(tree.fronts) - 2, -1, -1):
         front, parent = tree.fronts[f], tree.fronts[tree.fronts[f].parent]
-        k, m, nodes, above = (front.pivots, front.width, at(tree.nodes, front.nodes), at(tree.above, front.nodes))
+        k = front.pivots
+        m = front.width
+        nodes = at(tree.nodes, front.nodes)
+        above = at(tree.above, front.nodes)
         q, e = at(factor, front.panel), at(scratch, front.square)
         for a in range(k, m):
             source = at(scratch, parent.square + above[a] * parent.width)
@@ -173,7 +185,8 @@ def _difference_rows(q: Pointer, e: Pointer, low: int, high: int, m: int) -> Non
 @inner_kernel
 def link_difference(tree: Tree, rows: Array, link: int) -> Any:
     """x_head − x_tail, from the result of `differences`."""
-    slot, start = np.int64(tree.slots[link]), at(rows, 0)
+    slot = np.int64(tree.slots[link])
+    start = at(rows, 0)
     return start[slot] if slot < tree.half else sub(zero(start), start[slot - tree.half])
 
 
@@ -186,14 +199,19 @@ def absorb_flows(tree: Tree, factor: Array, flows: Array, vector: Array, scratch
     """
     for f in range(len(tree.fronts) - 1):
         front, parent = tree.fronts[f], tree.fronts[tree.fronts[f].parent]
-        k, m, nodes, above = (front.pivots, front.width, at(tree.nodes, front.nodes), at(tree.above, front.nodes))
+        k = front.pivots
+        m = front.width
+        nodes = at(tree.nodes, front.nodes)
+        above = at(tree.above, front.nodes)
         g = at(scratch, front.square)
         for i in range(k):
-            net, after = at(flows, front.panel + i * m), i + 1
+            net = at(flows, front.panel + i * m)
+            after = i + 1
             for j in range(after, m):
                 net[j] = sub(add(net[j], g[i * m + j]), add(net[tree.half + j], g[j * m + i]))
             vector[nodes[i]] = sub(vector[nodes[i]], total(at(net, after), m - after))
-            shares, shape = at(factor, front.panel + i * m + after), (m - after, m - after, 1)
+            shares = at(factor, front.panel + i * m + after)
+            shape = (m - after, m - after, 1)
             multiply_add(at(g, after * m + after), shares, at(net, after), shape, (m, m), True)
         for a in range(k, m):
             target = at(scratch, parent.square + above[a] * parent.width)

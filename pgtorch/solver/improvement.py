@@ -57,8 +57,11 @@ def improve(moves: Moves, advantage: Array, values: Array, gamma: float, actions
         for pair in range(s * n, s * n + n):
             benefit = _benefit(moves, advantage, rise, gamma, pair)
             if benefit > best + 1e-13 * abs(best) + 1e-300:
-                best, actions[s], changed = benefit, pair - s * n, True
-        rise[s], done[s] = max(best, 0.0), True
+                best = benefit
+                actions[s] = pair - s * n
+                changed = True
+        rise[s] = max(best, 0.0)
+        done[s] = True
         for pair in moves.pairs[moves.arrivals[s] : moves.arrivals[s + 1]]:
             if not done[pair // n]:
                 benefit = _benefit(moves, advantage, rise, gamma, pair)

@@ -46,10 +46,13 @@ def try_to_solve(moves: Moves, target: Array, transposed: bool, horizon: float, 
         image, terms = np.empty(len(x)), np.empty(len(x))
         subtract_product(moves, transposed, x, image)
         subtract_product(moves, transposed, np.abs(x), terms)
-        residual, terms = target - image, 2 * np.abs(x) - terms + np.abs(target)
+        residual = target - image
+        terms = 2 * np.abs(x) - terms + np.abs(target)
         return residual, np.where(np.abs(residual) <= tolerance * terms + 1e-300, 0, residual)
 
-    solution, residual, excess = np.zeros(len(target)), target, target
+    solution = np.zeros(len(target))
+    residual = target
+    excess = target
     for steps in effort:
         if not excess.any() or not np.isfinite(excess).all():
             break
@@ -57,7 +60,8 @@ def try_to_solve(moves: Moves, target: Array, transposed: bool, horizon: float, 
             solution = solution + residual
             residual, excess = residuals(solution)
             continue
-        unit, goal = unit_of(excess), RESIDUAL * horizon / 3 if excess is target else 1e-10
+        unit = unit_of(excess)
+        goal = RESIDUAL * horizon / 3 if excess is target else 1e-10
         better = solution + unit * bicgstab(moves, transposed, excess / unit, goal, steps)
         left = residuals(better)
         if np.abs(left[1]).sum() < np.abs(excess).sum():

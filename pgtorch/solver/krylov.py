@@ -55,7 +55,8 @@ def _iterate(moves: Moves, transposed: bool, shadow: Array, goal: float, steps: 
     x, residual, direction, image, second = vectors[0], vectors[1], vectors[2], vectors[3], vectors[4]
     rho = alpha = omega = 1.0
     for _ in range(steps):
-        previous, rho = rho, _inner(shadow, residual)
+        previous = rho
+        rho = _inner(shadow, residual)
         beta = rho / previous * alpha / omega
         for i in range(len(x)):
             direction[i] = residual[i] + beta * (direction[i] - omega * image[i])

@@ -62,7 +62,8 @@ def analyse(mdp: TabularMDP) -> Analysis:
     order = order[np.argsort(top, kind="stable")]
     rank = np.argsort(np.append(order, size))
     fronts, front_of = _fronts(top, parent, count)
-    n_nodes, half = int(fronts["nodes"][-1]) + 1, int(fronts["panel"][-1])
+    n_nodes = int(fronts["nodes"][-1]) + 1
+    half = int(fronts["panel"][-1])
     block_space, square_space = _lay_out_scratch(fronts)
     work = 10 * len(tail) + 4 * half + 0.05 * np.dot(fronts["pivots"], fronts["width"] ** 2.0)
     first, last = _best_subtree(fronts) if work > _FORK_FROM else (0, 0)
@@ -137,7 +138,8 @@ def _ranks(order: Array) -> Array:
 @kernel
 def _parents(starts: Array, neighbours: Array, order: Array) -> Array:
     """The elimination tree: the first later node that each touches once the earlier ones are gone."""
-    n, rank = len(order), _ranks(order)
+    n = len(order)
+    rank = _ranks(order)
     parent, shortcut = np.full(n, n), np.full(n, n)
     for i in range(n):
         for entry in range(starts[order[i]], starts[order[i] + 1]):
@@ -170,8 +172,11 @@ def _counts(starts: Array, neighbours: Array, order: Array, parent: Array) -> Ar
     Node i is touched along the tree's paths from its earlier neighbours up to i. Mark +1 at each neighbour, −1
     where consecutive paths join, and −1 at i: the marks in a subtree then sum to the count of its root.
     """
-    n, rank = len(order), _ranks(order)
-    count, previous, merged = np.full(n + 1, 0), np.full(n, -1), np.arange(n + 1)
+    n = len(order)
+    rank = _ranks(order)
+    count = np.full(n + 1, 0)
+    previous = np.full(n, -1)
+    merged = np.arange(n + 1)
     for k in range(n):
         for entry in range(starts[order[k]], starts[order[k] + 1]):
             i = rank[neighbours[entry]]
@@ -199,7 +204,8 @@ def _cost(pivots: int, rest: int) -> float:
 def _tops(parent: Array, count: Array) -> Array:
     """For each node, the last pivot of its front. A child joins its parent's front where that is cheaper."""
     n = len(parent)
-    top, pivots = np.arange(n), np.full(n, 1)
+    top = np.arange(n)
+    pivots = np.full(n, 1)
     for k in range(n):
         up = parent[k]
         if up < n:
@@ -214,7 +220,8 @@ def _tops(parent: Array, count: Array) -> Array:
 def _fronts(top: Array, parent: Array, count: Array) -> tuple[Array, Array]:
     """The fronts, in the order of their last pivots, and the front of each turn once pivots are sorted by them."""
     lasts, front_of, pivots = np.unique(top, return_inverse=True, return_counts=True)
-    fronts, front_of = np.zeros(len(lasts) + 1, _FRONT), np.append(front_of, len(lasts))
+    fronts = np.zeros(len(lasts) + 1, _FRONT)
+    front_of = np.append(front_of, len(lasts))
     fronts["pivots"][:-1], fronts["width"] = pivots, np.append(pivots + count[lasts], 0) + 1
     fronts["parent"] = np.append(front_of[parent[lasts]], len(lasts))
     fronts["nodes"][1:] = fronts["width"][:-1].cumsum()
@@ -226,9 +233,11 @@ def _fronts(top: Array, parent: Array, count: Array) -> tuple[Array, Array]:
 def _lay_out_scratch(fronts: Array) -> tuple[int, int]:
     """A front's scratch lives from its first child's turn to its own. Two stacks, by depth, make that LIFO."""
     n = len(fronts)
-    side, first_child = np.full(n, 0), np.arange(n)
+    side = np.full(n, 0)
+    first_child = np.arange(n)
     for f in range(n - 2, -1, -1):
-        side[f], first_child[fronts[f].parent] = 1 - side[fronts[f].parent], f
+        side[f] = 1 - side[fronts[f].parent]
+        first_child[fronts[f].parent] = f
     top, peak = np.full(4, 0), np.full(4, 0)  # blocks on two sides, then squares on two sides
     for f in range(n - 1):
         for g in (f, fronts[f].parent):
@@ -250,7 +259,8 @@ def _best_subtree(fronts: Array) -> tuple[int, int]:
     """The first and last front of the subtree that saves most beside the fronts before it; zeros if little."""
     n = len(fronts)
     first, before = np.arange(n), np.zeros(n)  # each subtree's first front, and the cost of those before each front
-    best, most = 0, _FORK_FROM / 4
+    best = 0
+    most = _FORK_FROM / 4
     for f in range(n - 1):
         front = fronts[f]
         before[f + 1] = before[f] + _cost(front.pivots, front.width - front.pivots)
@@ -292,9 +302,11 @@ def _slots(tails: Array, heads: Array, fronts: Array, front_of: Array, nodes: Ar
     """A link lies in the row of its tail or the column of its head, whichever is eliminated first."""
     slots = np.empty(len(tails), np.uint64)
     for link in range(len(tails)):
-        early, late = min(tails[link], heads[link]), max(tails[link], heads[link])
+        early = min(tails[link], heads[link])
+        late = max(tails[link], heads[link])
         front = fronts[front_of[early]]
-        low, high = 0, front.width - 1
+        low = 0
+        high = front.width - 1
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if nodes[front.nodes + middle] < late else (low, middle)

@@ -80,7 +80,8 @@ def forcing(method: Method) -> Iterator[None]:
 def route_for(mdp: TabularMDP, gamma: float, *inputs: Any, long_run: bool = False, limited: bool = False) -> Route:
     """The route for a discount, for the `long_run`, or for a `limited` time. The first of `inputs` is the policy."""
     tensors = [given for given in inputs if isinstance(given, Tensor)]
-    is_transformed, is_elsewhere = any(map(transformed, tensors)), bool(tensors) and not tensors[0].is_cpu
+    is_transformed = any(map(transformed, tensors))
+    is_elsewhere = bool(tensors) and not tensors[0].is_cpu
     if limited:
         method, reason = Method.BACKWARD_INDUCTION, "there is a time limit"
     elif is_transformed or (is_elsewhere and mdp.n_states <= MAX_STATES):
@@ -117,7 +118,8 @@ def widest_front(mdp: TabularMDP) -> int:
 
     It is at most the number of links that close a cycle, as a tree does not fill in. Nor does a state that many share.
     """
-    n, heads = mdp.n_states, mdp.head.astype(np.int32)
+    n = mdp.n_states
+    heads = mdp.head.astype(np.int32)
     starts = np.append(mdp.table.starts[:: mdp.n_actions], len(heads))
     links = scipy.sparse.csr_array((np.ones(len(heads), bool), heads, starts.astype(np.int32)), shape=(n + 1, n + 1))
     links.sum_duplicates()

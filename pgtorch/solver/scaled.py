@@ -71,7 +71,9 @@ class Scaled:
 
     def collect(self, index: Tensor, size: int) -> "Scaled":
         """The sums over the last axis of the entries with each `index` below `size`."""
-        index, mantissa, top = index.expand(self.mantissa.shape), self.mantissa, None
+        index = index.expand(self.mantissa.shape)
+        mantissa = self.mantissa
+        top = None
         empty = mantissa.new_zeros(*mantissa.shape[:-1], size)
         if self.exponent is not None:
             top = (empty + NOTHING).scatter_reduce(-1, index, self.exponent.expand(index.shape), "amax")

@@ -26,7 +26,8 @@ class Simplex:
 
     def __init__(self, bounds: Sequence[Fraction]) -> None:
         self.rows = len(bounds)
-        self.inverse, self.divisor = np.eye(self.rows + 1, dtype=int).astype(object), 1
+        self.inverse = np.eye(self.rows + 1, dtype=int).astype(object)
+        self.divisor = 1
         self.bounds, self.bounds_scale = _whole([*bounds, Fraction(0)])
         self.columns = [(column, 1) for column in self.inverse[:-1].copy()]  # first the slacks
         self.basis = list(range(self.rows))
@@ -37,7 +38,8 @@ class Simplex:
     def solve(self) -> tuple[list[Fraction], list[Fraction]]:
         """x, and the price of each bound. Bland's rule, of the first column and row that will do, cannot cycle."""
         while (entering := self._first_that_gains()) is not None:
-            column, values = self.inverse @ self.columns[entering][0], self.inverse @ self.bounds
+            column = self.inverse @ self.columns[entering][0]
+            values = self.inverse @ self.bounds
             limiting = (row for row in range(self.rows) if column[row] > 0)
             row = min(limiting, key=lambda row: (Fraction(values[row], column[row]), self.basis[row]))
             kept = self.inverse[row].copy()

@@ -70,7 +70,9 @@ class _Factors:
     """The factors of those members of a batch that use one kind of number."""
 
     def __init__(self, mdp: TabularMDP, members: Array, choice: Array, chance: Array, wide: bool) -> None:
-        self.members, self.wide, self.tail = members, wide, mdp.derived(graph_of).tail
+        self.members = members
+        self.wide = wide
+        self.tail = mdp.derived(graph_of).tail
         self.analysis = analysis = mdp.derived(analyse)
         if wide:
             (left, left_bits), (right, right_bits) = np.frexp(choice), np.frexp(chance)
@@ -134,7 +136,8 @@ class SparseSystem(System):
     def __init__(self, mdp: TabularMDP, choice: Tensor, chance: Tensor, wide: Tensor | None) -> None:
         super().__init__(mdp, choice, chance, wide)
         self.weights = choice * chance  # only carries derivatives: the factors multiply for themselves
-        left, right = choice.numpy(force=True), chance.numpy(force=True)
+        left = choice.numpy(force=True)
+        right = chance.numpy(force=True)
         kinds = np.zeros(len(left), bool) if wide is None else wide.numpy()
         self.groups = [
             _Factors(mdp, members, left[members], right[members], kind)
@@ -148,7 +151,8 @@ class SparseSystem(System):
         return values
 
     def scaled_values(self, rewards: Scaled) -> Scaled:
-        (group,), shape = (group for group in self.groups if group.wide), self.unscaled.shape
+        (group,) = (group for group in self.groups if group.wide)
+        shape = self.unscaled.shape
         vectors = np.zeros(shape, complex)
         vectors[:, :-1] = pack(rewards.mantissa.numpy(force=True), np.asarray(rewards.exponent))
         solved = group.solve(vectors[group.members], False)
@@ -178,7 +182,8 @@ class SparseSystem(System):
         padded[:, :-1] = vector.numpy(force=True)
         result = np.empty(self.weights.shape if name == "differences" else padded.shape)
         for group in self.groups:
-            members, exponents = group.members, scale[group.members]
+            members = group.members
+            exponents = scale[group.members]
             if name == "visits":
                 carried = None if flows is None else flows.numpy(force=True)[members]
                 result[members] = group.visits(padded[members], carried, exponents, choose)

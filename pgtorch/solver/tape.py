@@ -36,7 +36,8 @@ def tape_of(mdp: TabularMDP) -> Tape | None:
         return None
     linked = np.zeros((n + 1, n + 1), bool)
     linked[mdp.state, mdp.head] = linked[mdp.head, mdp.state] = True
-    left, blocks = np.arange(n + 1) < n, []
+    left = np.arange(n + 1) < n
+    blocks = []
     for pivot in np.argsort(mdp.derived(analyse).rank[:n]):
         left[pivot] = False
         later = np.flatnonzero(linked[pivot] & left)
@@ -46,7 +47,8 @@ def tape_of(mdp: TabularMDP) -> Tape | None:
         return None
     # Row n is the source, and columns n and n + 1 are the ground and b. What is never read goes past the blocks.
     size = sum(2 * len(later) + 3 for _, later in blocks)
-    place, start = size + np.add.outer(np.arange(n + 1), np.arange(n + 2)) % 8, 0
+    place = size + np.add.outer(np.arange(n + 1), np.arange(n + 2)) % 8
+    start = 0
     for pivot, later in blocks:
         block = start + np.arange(2 * len(later) + 3)
         place[pivot, np.r_[later, n, n + 1]], place[np.r_[later, n], pivot] = np.split(block, [len(later) + 2])
@@ -84,4 +86,5 @@ def play_tape(tape: Tape, numbers: Array, values: Array, visits: Array) -> None:
         for j in range(k):
             value = fma(row[j], x[neighbours[j]], value)
             visit = fma(row[k + 2 + j], y[neighbours[j]], visit)
-        x[neighbours[k]], y[neighbours[k]] = value * row[k], visit
+        x[neighbours[k]] = value * row[k]
+        y[neighbours[k]] = visit

@@ -238,7 +238,8 @@ def _index_add(x: Tensor, dim: int, index: Tensor, values: Tensor, alpha: float 
 def _as_one_index(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[int, int, Tensor] | None:
     """For whole-number indices on neighbouring axes: the first and last of those, and one index into them merged."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    first, last = min(given), max(given)
+    first = min(given)
+    last = max(given)
     if len(given) != last - first + 1 or any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
         return None
     merged = given[first]
@@ -284,7 +285,8 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Any:
     if not (parts := [part for part in parts if part.numel()]):
         return NotImplemented
-    shape, sizes = list(parts[0].shape), [part.shape[dim] for part in parts]
+    shape = list(parts[0].shape)
+    sizes = [part.shape[dim] for part in parts]
     shape[dim], kind = sum(sizes), parts[0].dtype
     for part in parts:
         kind = torch.promote_types(kind, part.dtype)

@@ -105,7 +105,8 @@ def _hypot(x: float, y: float) -> float:
 @functools.cache
 def _loop(name: str, steps: tuple[int, ...], in_place: bool, is_flag: bool) -> Any:
     """A kernel for one formula. LLVM vectorises it if it knows the `steps` along a row, and if it is `in_place`."""
-    function, count = FORMULAS[name], len(steps) - 1
+    function = FORMULAS[name]
+    count = len(steps) - 1
     step, first, second, third, fourth = (*steps, *[0] * (_OPERANDS - count))
 
     def loop(rows: int, columns: int, out: Operand, a: Operand, b: Operand, c: Operand, d: Operand) -> bool:

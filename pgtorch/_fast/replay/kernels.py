@@ -38,7 +38,8 @@ def largest(x: Array, result: Array, where: Array) -> bool:
     outer, n, inner = x.shape
     for i in range(outer):
         for j in range(inner):
-            line, best = at(x, i * n * inner + j), 0
+            line = at(x, i * n * inner + j)
+            best = 0
             top = line[0]
             for k in range(1, n):
                 value = line[k * inner]
@@ -53,7 +54,9 @@ def running_sums(x: Array, result: Array) -> bool:
     outer, n, inner = x.shape
     for i in range(outer):
         for j in range(inner):
-            line, sums, so_far = at(x, i * n * inner + j), at(result, i * n * inner + j), x.dtype.type(0)
+            line = at(x, i * n * inner + j)
+            sums = at(result, i * n * inner + j)
+            so_far = x.dtype.type(0)
             for k in range(n):
                 so_far += line[k * inner]
                 sums[k * inner] = so_far
@@ -63,10 +66,12 @@ def running_sums(x: Array, result: Array) -> bool:
 @inner_kernel
 def gather(wraps: bool, source: Array, index: Array, result: Array) -> bool:
     """If it `wraps`, a negative index counts from the end."""
-    (outer, m, inner), n = index.shape, source.shape[1]
+    (outer, m, inner) = index.shape
+    n = source.shape[1]
     for i in range(outer):
         for j in range(inner):
-            line, first = at(source, i * n * inner + j), i * m * inner + j
+            line = at(source, i * n * inner + j)
+            first = i * m * inner + j
             for entry in range(first, first + m * inner, inner):
                 k = at(index, entry)[0]
                 k += n * (wraps and k < 0)
@@ -78,12 +83,14 @@ def gather(wraps: bool, source: Array, index: Array, result: Array) -> bool:
 
 @inner_kernel
 def scatter(wraps: bool, adds: bool, base: Array, index: Array, values: Array, result: Array) -> bool:
-    (outer, m, inner), n = index.shape, base.shape[1]
+    (outer, m, inner) = index.shape
+    n = base.shape[1]
     for entry in range(base.size):
         at(result, entry)[0] = at(base, entry)[0]
     for i in range(outer):
         for j in range(inner):
-            line, first = at(result, i * n * inner + j), i * m * inner + j
+            line = at(result, i * n * inner + j)
+            first = i * m * inner + j
             for entry in range(first, first + m * inner, inner):
                 k = at(index, entry)[0]
                 k += n * (wraps and k < 0)
@@ -103,11 +110,13 @@ def matrix_times_vector(matrix: Array, vector: Array, result: Array) -> bool:
 
 @inner_kernel
 def vector_times_matrix(matrix: Array, vector: Array, result: Array) -> bool:
-    (rows, n), sums = matrix.shape, at(result, 0)
+    (rows, n) = matrix.shape
+    sums = at(result, 0)
     for j in range(n):
         sums[j] = 0
     for i in range(rows):
-        row, factor = at(matrix, i * n), at(vector, i)[0]
+        row = at(matrix, i * n)
+        factor = at(vector, i)[0]
         for j in range(n):
             sums[j] += factor * row[j]
     return False
@@ -116,7 +125,8 @@ def vector_times_matrix(matrix: Array, vector: Array, result: Array) -> bool:
 @inner_kernel
 def matrix_products(transposed: bool, a: Array, b: Array, result: Array) -> bool:
     """A B, or Aᵀ B, for each pair in a batch."""
-    (count, rows, columns), inner = result.shape, b.shape[1]
+    (count, rows, columns) = result.shape
+    inner = b.shape[1]
     for entry in range(result.size):
         at(result, entry)[0] = 0
     for k in range(count):

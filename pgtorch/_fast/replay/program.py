@@ -41,7 +41,9 @@ def _changing(recorder: Recorder, carried: set[int]) -> tuple[list[Operation], l
 
     Also the tensors from outside the update on which such a kept result depends.
     """
-    changing, operations, assumed = set(recorder.changed) | carried, [], []
+    changing = set(recorder.changed) | carried
+    operations = []
+    assumed = []
     for operation in recorder.operations:
         if operation.is_random or changing & _places(operation.reads):
             changing |= _places(operation.writes)
@@ -76,7 +78,8 @@ class _Calls:
         self.addresses = np.array([call[:2] for _, call in self.bound])
 
     def run(self, repeats: int) -> None:
-        first, stop = 0, repeats * len(self.bound)
+        first = 0
+        stop = repeats * len(self.bound)
         while first < stop and (first := _replay(self.addresses, first, stop)) < stop:
             with torch.no_grad():
                 self.bound[first % len(self.bound)][0].fallback()
@@ -98,13 +101,15 @@ class Program:
         if problems := [operation.problem for operation in self._operations if operation.problem]:
             raise CannotReplay(problems[0])
         self._state = (recorder.changed.keys() - recorder.made.keys()) | _places(new for _, new in used)
-        self._shown, self._draws = _places(shown), recorder.draws
+        self._shown = _places(shown)
+        self._draws = recorder.draws
         self._assumed = [(array, array.tobytes()) for array in map(as_array, assumed)]
         #: Equal for two recordings of the same update.
         self.identity = [operation.identity for operation in recorder.operations]
         self._lines = [operation.line for operation in recorder.operations]
         #: Roughly the nanoseconds of its sums, and how many operations PyTorch would make of them.
-        self.work, self.length = sum(operation.work for operation in self._operations), len(recorder.operations)
+        self.work = sum(operation.work for operation in self._operations)
+        self.length = len(recorder.operations)
         #: The most updates that `run` takes.
         self.reach = min((len(draw.table) for draw in self._draws), default=2**40)
 
@@ -140,5 +145,6 @@ class Program:
         for generator, draws in by_generator.items():
             seeds = random_seeds(generator, updates, sum(draw.table.shape[1] for draw in draws)).numpy()
             for _, table, cursor in draws:
-                table[:updates], cursor[0] = seeds[:, : table.shape[1]], 0
+                table[:updates] = seeds[:, : table.shape[1]]
+                cursor[0] = 0
                 seeds = seeds[:, table.shape[1] :]

@@ -116,7 +116,8 @@ class Recorder:
         """Carry out `update`, and return its result."""
         if not all(map(private, ("dispatch_mode", "schema", "tensor_hooks", "module_hooks", "optimizer_hooks"))):
             raise CannotReplay(f"PyTorch {torch.__version__} has moved a part that recording needs")
-        token, self._mode = recorder.set(self), _Operators(self)
+        token = recorder.set(self)
+        self._mode = _Operators(self)
         try:
             with uncompiled(), _Functions(self), self._mode:
                 return update()
@@ -183,7 +184,8 @@ class Recorder:
             numbers = [x.detach() if isinstance(x, Tensor) else x for x in numbers]
             operation.calls = functools.partial(elementwise.calls, schema.name, results[0], numbers)
         elif torch.Tag.nondeterministic_seeded in operator.tags:
-            operation.is_random, operation.problem = True, f"{_line()} draws random numbers other than by `sample`"
+            operation.is_random = True
+            operation.problem = f"{_line()} draws random numbers other than by `sample`"
         else:
             operation.problem = f"{_line()} uses the operation `{schema.name}`, which the replay does not have"
         return self.add(operation)

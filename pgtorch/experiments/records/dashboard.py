@@ -83,7 +83,8 @@ class Dashboard:
         self._add(row["update"], summary=Summary(value=shown))
 
     def add_picture(self, update: int, picture: Array, panels: int) -> None:
-        height, width = picture.shape[0], picture.shape[1] // panels
+        height = picture.shape[0]
+        width = picture.shape[1] // panels
         for index, tag in enumerate(_PANELS[:panels]):
             content = png(picture[:, index * width : (index + 1) * width])
             image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=content)

@@ -165,9 +165,11 @@ class MetricsFile:
     """`metrics.csv`. Rows from `first_update` on are dropped: a killed run may have logged past its checkpoint."""
 
     def __init__(self, folder: Path, first_update: int) -> None:
-        self._path, self._rows = folder / METRICS, list[dict[str, Any]]()
+        self._path = folder / METRICS
+        self._rows = list[dict[str, Any]]()
         if first_update:
-            history, update = read_metrics(folder), 0
+            history = read_metrics(folder)
+            update = 0
             for row in zip(*(column.tolist() for column in history.values()), strict=True):
                 if row[0] != update or update >= first_update:
                     break
@@ -183,7 +185,8 @@ class MetricsFile:
         self._rows.append(row)
 
     def flush(self) -> None:
-        text, names = io.StringIO(), list({name: None for row in self._rows for name in row})
+        text = io.StringIO()
+        names = list({name: None for row in self._rows for name in row})
         lines = [map(as_cell, names), *(map(row.get, names) for row in self._rows)] if names else []
         csv.writer(text, lineterminator="\n").writerows(lines)
         publish(self._path, text.getvalue().encode())
@@ -198,7 +201,8 @@ def history_fits(folder: Path, best: float | None, update: int = -1, objective: 
     history = read_metrics(folder)
     if not history or best is None:
         return True
-    logged, tolerance = history["objective"], 1e-9 * max(abs(best), abs(history["objective"][0]))
+    logged = history["objective"]
+    tolerance = 1e-9 * max(abs(best), abs(history["objective"][0]))
     errors = [
         logged[0] + history["gap"][0] - best,
         *(value - objective() for value in logged[history["update"] == update]),
