@@ -82,7 +82,10 @@ def by_logits(metric, mdp):
 def test_each_path_runs_the_system_that_it_is_meant_to_test(path, grid, monkeypatch):
     built, build = set(), System.__init__
     monkeypatch.setattr(System, "__init__", lambda self, *parts: built.add(type(self).__name__) or build(self, *parts))
-    path.grad(by_logits(pg.AverageValue(1), random_mdp(0, ending=0.5)), torch.zeros(5, 2).double())
+    path.grad(
+        by_logits(lambda mdp, pi: pg.state_values(mdp, pi, 1).sum(), random_mdp(0, ending=0.5)),
+        torch.zeros(5, 2).double(),
+    )
     assert built == {path.system}
     built.clear()
     path.grad(by_logits(pg.average_reward, grid), random_logits(grid))

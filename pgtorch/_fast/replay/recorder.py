@@ -35,6 +35,7 @@ _KINDS = (torch.float64, torch.float32, torch.int64, torch.int32, torch.bool)
 _UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
 _BY_SHAPE_ALONE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 _READERS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__)
+_NEEDED = "dispatch_mode", "schema", "tensor_hooks", "module_hooks", "optimizer_hooks"
 _SEEDS_AHEAD = 8192
 _NUMBERS = {"Tensor", "number", "Optional[Tensor]", "Optional[number]"}
 
@@ -114,7 +115,7 @@ class Recorder:
 
     def record(self, update: Callable[[], Any]) -> Any:
         """Carry out `update`, and return its result."""
-        if not all(map(private, ("dispatch_mode", "schema", "tensor_hooks", "module_hooks", "optimizer_hooks"))):
+        if any(private(name) is None for name in _NEEDED):
             raise CannotReplay(f"PyTorch {torch.__version__} has moved a part that recording needs")
         token = recorder.set(self)
         self._mode = _Operators(self)
