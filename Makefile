@@ -35,6 +35,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/shapes.py
+	$(BIN)/python benchmarks/exploring.py
 	$(BIN)/python benchmarks/commands.py
 
 .venv/.core: pyproject.toml constraints.txt

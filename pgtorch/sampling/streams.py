@@ -87,7 +87,7 @@ def rules_of(task: TabularMDP, start: Array, horizon: int) -> Rules:
 @lean_kernel
 def _start(seed: Array, streams: Array) -> bool:
     for index in range(len(streams)):
-        streams[index, BITS] = first_bits(seed[0], index)
+        at(streams, 3 * index)[BITS] = first_bits(seed[0], index)
         streams[index, STATE] = -1
         streams[index, TIME] = 0
     return False

@@ -84,6 +84,7 @@ def test_what_is_not_allowed_has_no_derivative_advantage_or_sample(metric):
     assert mdp.allowed[steps.states, steps.actions][steps.mask].all()
 
 
+@pytest.mark.kernels
 def test_masked_worlds_take_the_fused_kernel(grid, monkeypatch):
     mdp = grid.replace(allowed=grid.to_arrays().rewards >= 0)
     monkeypatch.setattr(System, "__init__", lambda *_: pytest.fail("the general path ran"))

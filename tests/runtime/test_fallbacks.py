@@ -65,7 +65,7 @@ def test_a_private_name_of_numbas_may_go(name):
 def test_private_names_exist_and_are_used_only_through_their_list():
     assert [name for name in private.NAMES if private.private(name) is None] == []
     source = "".join(path.read_text() for path in ROOT.glob("pgtorch/**/*.py") if path.name != "private.py")
-    assert set(re.findall(r"torch\._[A-Za-z]+|numba\.core[ .]\w+ \w+", source)) == {
+    assert set(re.findall(r"\btorch\._[A-Za-z]+|numba\.core[ .]\w+ \w+", source)) == {
         "torch._dynamo",  # only its name
         "numba.core import cgutils",  # these two are in Numba's manual
         "numba.core import event",

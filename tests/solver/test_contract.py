@@ -79,6 +79,7 @@ def by_logits(metric, mdp):
     return lambda logits: metric(mdp, logits.softmax(-1))
 
 
+@pytest.mark.kernels
 def test_each_path_runs_the_system_that_it_is_meant_to_test(path, grid, monkeypatch):
     built, build = set(), System.__init__
     monkeypatch.setattr(System, "__init__", lambda self, *parts: built.add(type(self).__name__) or build(self, *parts))
@@ -332,6 +333,7 @@ def test_their_higher_derivatives(forced):
 
 
 @pytest.mark.parametrize("mixes", [True, False])
+@pytest.mark.kernels
 def test_a_dense_model_is_factored_only_if_it_mixes_slowly(mixes):
     n, random = 400, np.random.default_rng(0)
     transitions = random.dirichlet(np.ones(n), (n, 2))
