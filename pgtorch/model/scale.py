@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 
-def unit_of(values: Any, axis: int | None = None) -> Any:
+def unit_of(values: Any, axis: Any = None) -> Any:
     """A power of two near the largest size among `values`. Dividing by it changes no digit."""
     return np.ldexp(0.5, np.frexp(np.max(np.abs(values), axis, initial=0.0))[1])
 

@@ -8,19 +8,24 @@ optimum is the next vertex to try (Dantzig and Wolfe's method). When that is no 
 
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError, RunError
+from pgtorch.model.arrays import as_array
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.scale import unit_of
+from pgtorch.model.weights import fixed_weights
 from pgtorch.objectives.discounted import Discounted
 from pgtorch.objectives.protocol import Objective, advantages, occupancy, returns_of, unconstrained_optimum
+from pgtorch.objectives.total import TotalChain
 from pgtorch.solver.simplex import Simplex
 
 _MAX_VERTICES = 2000
@@ -53,6 +58,8 @@ class _Search:
 
     def __init__(self, mdp: TabularMDP, metric: Objective, costs: Sequence[Array]) -> None:
         self.mdp, self.metric = mdp, metric
+        self.returns = returns_of(metric)
+        self.is_total = self.returns.gamma == 1 and not self.returns.long_run and not self.returns.time_limit
         self.signals = np.stack([-mdp.mean_rewards, *costs])
         self.vertices = [self._best_against(prices) for prices in np.eye(len(self.signals))]
 
@@ -60,11 +67,31 @@ class _Search:
         return self.mdp.paying(-np.tensordot(prices, self.signals, 1).ravel()[self.mdp.pair])
 
     def _best_against(self, prices: Array) -> _Vertex:
-        return self._vertex(unconstrained_optimum(self._lagrangian(prices), self.metric).policy)
+        metric: Any = self.metric
+        if self.is_total:  # every signal must count a little, or a policy might pay it for ever
+            prices = np.maximum(
+                prices, 1e-12 * (prices * unit_of(self.signals, (1, 2))).max() / unit_of(self.signals, (1, 2))
+            )
+        if self.returns.final_values is not None:  # they are rewards
+            metric = replace(metric, final_values=prices[0] * as_array("final_values", self.returns.final_values))
+        try:
+            return self._vertex(unconstrained_optimum(self._lagrangian(prices), metric).policy)
+        except InputError as error:
+            raise InputError(f"limits need a finite optimum for the reward less each cost, but {error}") from None
 
     def _vertex(self, pi: Tensor) -> _Vertex:
-        x = (occupancy(self.mdp, pi, self.metric)[:, None] * pi).numpy()
-        return _Vertex(pi, x, np.tensordot(self.signals, x), np.tensordot(np.abs(self.signals), x))
+        if self.is_total:  # a state in which the policy rests for ever, earning nothing, counts once
+            start = pad(torch.as_tensor(fixed_weights(self.mdp, self.returns.weights)), (0, 1))
+            visits = TotalChain(self.mdp, pi[None], 1.0).system.visits(start).plain()[0, :-1]
+        else:
+            visits = occupancy(self.mdp, pi, self.metric)
+        x = (visits[..., None] * pi).numpy()
+        in_all = x.reshape(-1, *self.mdp.mask.shape).sum(0)
+        totals, sizes = np.tensordot(self.signals, in_all), np.tensordot(np.abs(self.signals), in_all)
+        if self.returns.final_values is not None:
+            final = float(self.metric(self.mdp, pi)) + totals[0]
+            totals[0], sizes[0] = totals[0] - final, sizes[0] + abs(final)
+        return _Vertex(pi, x, totals, sizes)
 
     def _mix(self, bounds: Array, favourite: _Vertex | None = None) -> _Mixture:
         """The mixture within the finite `bounds` that has the most reward, or else the most of a `favourite`."""
@@ -112,7 +139,7 @@ class _Search:
         )
 
     def _candidates(self, best: _Mixture, bounds: Array) -> Iterator[Tensor]:
-        """Policies with the mixture's occupancy. With a discount the first is right.
+        """Policies with the mixture's occupancy. With a discount or a time limit the first is right.
 
         In the long run a mixture may fall apart into closed classes, whose shares the policy then does not keep. So
         try next the best mixture with as much as possible of a policy that takes every action that is as good.
@@ -121,6 +148,8 @@ class _Search:
         greedy = self._best_against(best.prices)
         allowed = self.mdp.allowed
         yield self._realised(best.shares, greedy.policy)
+        if not self.returns.long_run:
+            return
         size = best.prices @ (best.shares @ [vertex.sizes for vertex in self.vertices])
         tied = allowed & (advantages(self._lagrangian(best.prices), greedy.policy, self.metric) >= -_CLOSE * size)
         self.vertices.append(joining := self._vertex(tied / tied.sum(-1, True, dtype=torch.float64)))
@@ -133,7 +162,7 @@ class _Search:
         """π ∝ x. In a state that the mixture only passes through, x is its visits on the way."""
         used = [(share, vertex) for share, vertex in zip(shares, self.vertices, strict=True) if share > 0]
         x = np.sum([share * vertex.occupancy for share, vertex in used], 0)
-        if returns_of(self.metric).long_run:
+        if self.returns.long_run:
             passing = Discounted(1 - 1e-14)
             task = self.mdp.continuing()
             visits = sum(share * passing.occupancy(task, own.policy)[:, None] * own.policy for share, own in used)

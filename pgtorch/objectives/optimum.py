@@ -1,5 +1,6 @@
 """`optimum`: the best value of a metric, with or without limits on costs."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from pgtorch.model.arrays import as_numbers, plain_array
 from pgtorch.model.checks import check_mdp
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.constrained import best_within
+from pgtorch.objectives.finite_horizon import FiniteHorizon
 from pgtorch.objectives.protocol import Objective, Optimum, knows, returns_of, unconstrained_optimum
 
 _ONLY_THE_VALUE = "with limits on costs, only the first derivative of the optimum's value is known."
@@ -33,10 +35,11 @@ def optimum(mdp: TabularMDP, metric: Objective, *, costs: Any = None, limits: An
     if costs is None and limits is None:
         return unconstrained_optimum(mdp, metric)
     check_mdp(mdp)
-    returns = returns_of(metric)
-    is_total = returns.gamma == 1 and not returns.long_run
-    if not knows(metric, "optimum") or returns.entropy or returns.time_limit or is_total:
-        raise InputError("limits on costs need the average reward, or an average value with gamma < 1, and no entropy.")
+    if not knows(metric, "optimum") or returns_of(metric).entropy:
+        raise InputError("limits on costs need a built-in metric with no entropy bonus or KL penalty.")
+    of_costs = metric
+    if isinstance(metric, FiniteHorizon):  # the best policy is timed, and final values are no costs
+        metric, of_costs = replace(metric, timed=True), replace(metric, timed=True, final_values=None)
     if costs is None or limits is None:
         raise InputError("costs and limits go together: give both.")
     costs, limits = _stacked("costs", costs), _stacked("limits", limits)
@@ -51,7 +54,7 @@ def optimum(mdp: TabularMDP, metric: Objective, *, costs: Any = None, limits: An
     with torch.no_grad():
         policy, multipliers = best_within(mdp.snapshot(), metric, [w.mean_rewards for w in worlds], plain_array(limits))
     value = metric(mdp, policy)
-    spent = [metric(world, policy) - limit for world, limit in zip(worlds, limits, strict=True)]
+    spent = [of_costs(world, policy) - limit for world, limit in zip(worlds, limits, strict=True)]
     lagrangian = value - sum(price * excess for price, excess in zip(multipliers, spent, strict=True))
     if not differentiated(lagrangian):
         return Optimum(float(value), policy, multipliers)

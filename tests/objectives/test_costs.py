@@ -86,9 +86,29 @@ def test_a_large_problem_has_no_duality_gap():
         (pg.AverageValue(0.9), {"costs": np.ones((2, 2)), "limits": [1]}, r"shape \[K, 2, 2\]"),
         (pg.AverageValue(0.9), {"limits": [1]}, "give both"),
         (pg.AverageValue(0.9), {"costs": np.ones((1, 2, 2)), "limits": [np.nan]}, "finite"),
-        (pg.FiniteHorizon(3), {"costs": np.ones((1, 2, 2)), "limits": [1]}, "gamma < 1"),
     ],
 )
 def test_bad_limits_are_named(metric, options, message):
     with pytest.raises(pg.InputError, match=message):
         pg.optimum(puterman(), metric, **options)
+
+
+@pytest.mark.parametrize(
+    "metric", [pg.AverageValue(1), pg.FiniteHorizon(1), pg.FiniteHorizon(3, 0.5, final_values=[9])]
+)
+def test_a_limit_on_one_step(metric):
+    mdp = from_rows([(0, a, 1, 0, a, True) for a in (0, 1)], [1])
+    best = pg.optimum(mdp, metric, costs=[[[0, 1]]], limits=[0.5])
+    close([best.value, *best.multipliers], [0.5, 1], 1e-10)
+
+
+def test_final_values_are_rewards_and_no_costs():
+    """Action 1 pays 1 and costs 1. From a budget of 1.5, a discount changes nothing, and a final value adds γ³ · 8."""
+    mdp = from_rows([(0, a, 1, 0, a, False) for a in (0, 1)], [1])
+    close(pg.optimum(mdp, pg.FiniteHorizon(3, 0.5, final_values=[8]), costs=[[[0, 1]]], limits=[1.5]).value, 2.5, 1e-10)
+
+
+def test_a_limit_on_the_total_where_the_cheapest_policy_never_ends():
+    """Waiting costs nothing and pays −1. Leaving pays −5 for free, or 0 at a cost of 1."""
+    mdp = from_rows([(0, 0, 1, 0, -1, False), (0, 1, 1, 0, -5, True), (0, 2, 1, 0, 0, True)], [1])
+    close(pg.optimum(mdp, pg.AverageValue(1), costs=[[[0, 0, 1]]], limits=[0.2]).value, -4, 1e-10)
