@@ -17,6 +17,7 @@ from pgtorch.errors import InputError, first_few
 from pgtorch.model.arrays import TOLERANCE, plain_array, shaped
 from pgtorch.model.mdp import TabularMDP
 
+COUNTED = "with no probabilities, each row is counted as one observed transition"
 MAX_ROWS = 5_000_000
 _MOST_IDLE_PAIRS = 5_000_000  # with no rows, where those are nine in ten
 _SPELLINGS = {
@@ -28,6 +29,10 @@ _SPELLINGS = {
     "reward": "reward r rewards rew payoff immediatereward",
     "terminated": "terminated done terminal isterminal isdone end ends dones isterminated terminals terminateds "
     "termination terminations terminates terminate ended isend episodeend episodedone gameover finished isfinished",
+}
+_RESHAPING = {
+    "next state": " Write a row for each next state, with its name and its probability in two columns.",
+    "reward": " If the rewards are kept elsewhere, add a column reward with each row's.",
 }
 _ABOUT_ENDING = re.compile(
     r"done|termin|finish|final|absorb|continu|alive|(?<![a-z])(end|ending|over|stop|last|term)\b"
@@ -62,6 +67,22 @@ def find_header(text: str) -> Header | None:
             if {"state", "action"} <= set(names) and len(set(names) - {None}) >= enough:
                 return Header(number, delimiter, cells, names)
     return None
+
+
+def check_not_headerless(text: str, source: str) -> None:
+    """Refuse rows of transitions with no header, which would be read as a map."""
+    rows = [re.split(r"\s*[,;\t]\s*", line.strip()) for line in text[:20_000].splitlines()[:20] if line.strip()]
+    if rows and all(len(row) in (4, 5, 6) for row in rows):
+        are_numbers = [
+            all(re.fullmatch(r"[-+\d.e/%]*\d%?", cell) for cell in column) for column in zip(*rows, strict=False)
+        ]
+        has_words = all(re.search(r"[^\W\d]{2}", row[0]) for row in rows)
+        has_shares = any(re.fullmatch(r"0?\.\d*[1-9]\d*", cell) for row in rows for cell in row[2:])
+        if any(are_numbers[2:]) and (has_words or has_shares):
+            raise InputError(
+                f"{source} looks like rows of transitions with no header. Add a first line that names the columns, "
+                "such as: state,action,next state,probability,reward. If it is a map, pass a legend."
+            )
 
 
 def _rows(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
@@ -99,9 +120,12 @@ class _Table:
         where = f"{source}, line {header.skipped}"
         known = [name for name in header.names if name]
         for name in _SPELLINGS:
-            if known.count(name) != 1 and (known.count(name) or name != "terminated"):
+            if known.count(name) != 1 and (known.count(name) or name not in ("terminated", "probability")):
                 problem = "more than one column" if known.count(name) else "no column"
-                raise InputError(f"{where}: the header has {problem} for the {name}. It has {', '.join(header.cells)}.")
+                advice = "" if known.count(name) else _RESHAPING.get(name, "")
+                raise InputError(
+                    f"{where}: the header has {problem} for the {name}. It has {', '.join(header.cells)}.{advice}"
+                )
         if text.count("\n") > MAX_ROWS + 100 or text.count("\r") > MAX_ROWS + 100:
             raise InputError(f"{source} has more than {MAX_ROWS:,} rows, which is the limit.")
         width = len(header.cells)
@@ -119,11 +143,31 @@ class _Table:
             spilt = [row for row, cell in enumerate(cells[k::width]) if cell.strip()]
             if spilt and not header.cells[k]:
                 raise self.error(spilt[0], "this row goes on past the header's last column")
+        self.is_log = "probability" not in known
+        if self.is_log:
+            self._check_unweighted(
+                {title: cells[k::width] for k, title in enumerate(header.cells) if not header.names[k]}
+            )
+            self.columns["probability"] = ["1"] * len(self.lines)
         for k, title in enumerate(header.cells):
             if "terminated" not in known and not header.names[k] and _may_mark_ends(title, cells[k::width]):
                 raise InputError(
                     f"{where}: the column {title!r} may say which transitions end the episode. If it is true for "
                     "those, name it terminated. Otherwise remove it, or add a column terminated."
+                )
+
+    def _check_unweighted(self, others: dict[str, list[str]]) -> None:
+        """Rows are counted only if no column that is not known may hold their probabilities or counts."""
+        for title, cells in others.items():
+            has_shares = all(
+                re.fullmatch(r"0?[.,]\d+|[01]([.,]0*)?|\d+(\.\d+)?%|\d+/\d+", cell.strip()) for cell in cells
+            )
+            if re.search(r"prob|count|freq|weight|likel|^n$", title.lower()) or (
+                has_shares and set(cells) - {"0", "1"}
+            ):
+                raise InputError(
+                    f"{self.source} has no column for the probability, but {title!r} may hold that. If so, name it "
+                    "probability. If each row is one observed transition, remove it."
                 )
 
     def error(self, row: int, problem: str) -> InputError:
@@ -270,6 +314,8 @@ def read_transitions(
         raise table.error(int(bad.argmax()), f"the probability is {probability[bad.argmax()]:g}, not from 0 to 1")
     pair = np.unique(state * len(actions) + action, return_inverse=True)[1]
     _check_size(len(states), len(actions), int(pair.max()) + 1, source)
+    if table.is_log:
+        probability = probability / np.bincount(pair)[pair]
     sums = np.bincount(pair, probability)[pair]
     if (bad := np.abs(sums - 1) > TOLERANCE).any():
         row = int(bad.argmax())
@@ -289,6 +335,8 @@ def read_transitions(
     mdp.action_names = actions if have_names else None
 
     parts = [f"{len(state):,} transitions, {len(states):,} states and {len(actions):,} actions"]
+    if table.is_log:
+        parts.append(COUNTED)
     if missing := int((~mdp.mask[~ends]).sum()):
         parts.append(f"{missing:,} pairs have no rows and are not allowed")
     if len(resting):
