@@ -18,7 +18,7 @@ test-slow: .venv/.dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 test-definitions: .venv/.dev
-	PGTORCH_FAST=0 OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) -m "not slow" $(CORE) $(ARGS)
+	PGTORCH_FAST=0 OMP_WAIT_POLICY=PASSIVE $(BIN)/python $(PYTEST) -m "not slow and not kernels" $(CORE) $(ARGS)
 
 test-oldest: .oldest/.ready
 	OMP_WAIT_POLICY=PASSIVE .oldest/bin/python $(PYTEST) -m "not slow" $(ARGS)

@@ -10,6 +10,8 @@ from torch import Tensor
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.recording import refuse_replay
 from pgtorch.agents.estimators.reinforce import Reinforce
+from pgtorch.envs.readers.adapters import adapted
+from pgtorch.envs.readers.generators import layers_of
 from pgtorch.envs.readers.matrices import lift_horizon
 from pgtorch.envs.readers.minigrid import NumberedMinigrid
 from pgtorch.envs.readers.models import numbering_of
@@ -39,8 +41,8 @@ def lift_time_limit(env: Env) -> int | None:
 
 
 def copies_of(make_env: Callable[[], Env], count: int) -> list[Env]:
-    envs = [make_env() for _ in range(count)]
-    if len({id(env.unwrapped) for env in envs}) < count:
+    envs = [adapted(make_env()) for _ in range(count)]
+    if len({id([*layers_of(env)][-1]) for env in envs}) < count:
         raise InputError("make_env must make a new environment on each call.")
     for env in envs:
         lift_time_limit(env)

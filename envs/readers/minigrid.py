@@ -1,14 +1,13 @@
 """Minigrid's worlds, whose observations hide most of the state."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from pgtorch._runtime.compiled import Array
-from pgtorch.envs.readers.explore import Explored
+from pgtorch.envs.readers.explore import Explored, Outcome
 from pgtorch.envs.readers.toy_text import Env, NoModel
+from pgtorch.sampling.chance import Ways
 
 NOTE = (
     "Minigrid's layout is fixed to that of seed {seed}. Success pays 1, not Minigrid's reward, which shrinks "
@@ -53,28 +52,35 @@ class NumberedMinigrid(Explored):
             self._grid_key = repr([self._names.get(thing) for thing in grid])
         return *pose, self._names.get(carried), self._grid_key
 
-    def begin(self) -> tuple[Hashable, Any]:
+    @contextmanager
+    def searching(self, shares_large: bool) -> Iterator[None]:
+        """Its state is small and known, so it needs no copies. Its layout is fixed, so nothing may be random."""
         self.reset()
         if hasattr(self.world, "instrs"):
             raise NoModel("a BabyAI mission keeps its progress outside the grid, where exploring cannot see it.")
-        return self._found(), self._save()
+        self._untouched = self.world.np_random.bit_generator.state
+        yield
 
-    def allowed(self, saved: Any) -> Array:
-        return np.ones(self.world.action_space.n, bool)
+    def check_shared(self) -> None:
+        if self.world.np_random.bit_generator.state != self._untouched:
+            raise NoModel("its `step` draws random numbers, which is not explored in Minigrid.")
 
-    def attempt(self, saved: Any, action: int) -> tuple[Hashable, Any, float, bool]:
+    def reset_ways(self) -> Ways:
+        return self._only_way(0.0, False)
+
+    def step_ways(self, saved: Any, action: int) -> Ways:
         world = self.world
         world.agent_pos, world.agent_dir, doors, world.carrying, grid = saved
         world.grid.grid = list(grid)
         for door, flags in zip(self._doors, doors, strict=True):
             door.is_open, door.is_locked = flags
         _, reward, terminated, _, _ = world.step(action)
-        return self._found(), self._save(), reward, terminated
+        return self._only_way(float(reward), terminated)
 
-    def _found(self) -> Hashable:
+    def _only_way(self, reward: float, terminated: bool) -> Ways:
         if (key := self.key(None)) not in self.shown:
             self.shown[key] = type(self.world).gen_obs(self.world)
-        return key
+        return {Outcome(key, reward, terminated, (True,) * self.world.action_space.n): (1.0, self._save())}
 
 
 def _quick_copy(world: Any) -> Any:

@@ -1,6 +1,7 @@
 """From an environment to its exact MDP, by the first way that applies, and checked against its real `step`."""
 
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,15 +12,18 @@ from gymnasium import wrappers
 from pgtorch.envs.readers import minigrid
 from pgtorch.envs.readers.blackjack import blackjack, is_blackjack, numbered_blackjack
 from pgtorch.envs.readers.explore import Explored, explore
+from pgtorch.envs.readers.generators import spare_generators
 from pgtorch.envs.readers.matrices import lift_horizon, matrices_of, read_matrices
 from pgtorch.envs.readers.numbered import Numbered, numbered_for_sampling
 from pgtorch.envs.readers.tours import tour
 from pgtorch.envs.readers.toy_text import Env, NoModel, check_interface, read_table
-from pgtorch.envs.readers.verify import verify
+from pgtorch.envs.readers.verify import UnexpectedEnd, check_for_step_limit, verify
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError
 from pgtorch.model.mdp import TabularMDP
+from pgtorch.sampling.global_chance import seeded_globals
 
+_HIDDEN = "its observations hide part of its state, or it draws from a generator that cannot be seen"
 #: Wrappers that change no observation, reward or termination.
 _PASSIVE = (
     wrappers.TimeLimit,
@@ -47,7 +51,8 @@ def borrowed(env: Env) -> Iterator[None]:
     before = {name: settings[name] for name in own if name in settings}
     settings.update(own)
     try:
-        yield
+        with spare_generators(env):
+            yield
     finally:
         for name in own:
             del settings[name]
@@ -60,12 +65,15 @@ def model_of(env: Env, name: str, seed: int = 0, initial: Any = None) -> Model:
     while isinstance(layer, gymnasium.Wrapper) and "P" not in dir(layer) and _is_passive(layer):
         layer = layer.env
     try:
-        return _read(layer, seed, initial)
+        with seeded_globals(0):
+            return _read(layer, seed, initial)
     except NoModel as error:
         return Model(None, None, f"{name} has no exact model: {error}")
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except Exception as error:  # a broken environment may raise anything
+        if _is_ours(error):
+            raise
         raise InputError(f"{name} raised {type(error).__name__}: {' '.join(str(error).split())}") from error
 
 
@@ -73,27 +81,51 @@ def _read(env: Env, seed: int, initial: Any) -> Model:
     if isinstance(env, TabularEnv) and (type(env).step, type(env).reset) == (TabularEnv.step, TabularEnv.reset):
         return Model(env.mdp)
     check_interface(env)
-    if "P" in dir(env):
-        verify(env, mdp := read_table(env, initial), "its table P does not match its `step`", initial is None)
+    if getattr(env.unwrapped, "fickle_passenger", False):
+        raise NoModel("with fickle_passenger, whether the passenger will change their mind is hidden state.")
+    if "P" in dir(env) and (mdp := _if_readable(NoModel, read_table, env, initial)):
+        verify(env, mdp, "its table P does not match its `step`", initial is None)
         return Model(mdp)
     if is_blackjack(env):
         verify(numbered := numbered_blackjack(env), mdp := blackjack(env), "its rules are not those that pgtorch knows")
         return Model(mdp, numbered)
     if matrices := matrices_of(env.unwrapped):
         limit = lift_horizon(env.unwrapped)
-        mdp, numbered = read_matrices(env, matrices, initial)
-        verify(numbered, mdp, "its transition matrix does not match its `step`", initial is None)
-        note = f"Its horizon of {limit} steps is a time limit, and no part of the model." if limit else ""
-        return Model(mdp, numbered, note)
-    if isinstance(env, gymnasium.Wrapper) and (env.has_wrapper_attr("P") or minigrid.is_minigrid(env)):
+        if found := _if_readable(InputError, read_matrices, env, matrices, initial):
+            verify(found[1], found[0], "its transition matrix does not match its `step`", initial is None)
+            note = f"Its horizon of {limit} steps is a time limit, and no part of the model." if limit else ""
+            return Model(found[0], found[1], note)
+    if isinstance(env, gymnasium.Wrapper) and minigrid.is_minigrid(env):
         raise NoModel(
-            f"the wrapper {type(env).__name__} may change what the environment inside it does. "
-            "Pass `env.unwrapped` if it changes nothing, or give the wrapper a table P of its own."
+            f"the wrapper {type(env).__name__} may change what the Minigrid world inside it does. "
+            "Pass `env.unwrapped` if it changes nothing."
         )
     explored = minigrid.NumberedMinigrid(env, seed) if minigrid.is_minigrid(env) else Explored(env)
     mdp = explore(explored)
-    tour(verify(explored, mdp, "it is random, or its observations hide part of its state"))
+    try:
+        tour(verify(explored, mdp, _HIDDEN))
+    except UnexpectedEnd as error:
+        check_for_step_limit(explored, mdp, error.steps)
+        raise
     return Model(mdp, explored, minigrid.NOTE.format(seed=seed) if minigrid.is_minigrid(env) else "")
+
+
+def _if_readable(refusal: type[InputError], read: Callable[..., Any], *arguments: Any) -> Any:
+    """None for a table or matrices in a form of their own, so that the environment is explored instead."""
+    try:
+        return read(*arguments)
+    except InputError as error:
+        if not isinstance(error, refusal):  # it can be read, and is wrong
+            raise
+    except (TypeError, ValueError, LookupError):
+        pass
+    return None
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether it was raised while none of the environment's code was running."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return all(module.partition(".")[0] in ("pgtorch", "numpy", "scipy", "torch", "contextlib") for module in modules)
 
 
 def numbering_of(env: Env) -> tuple[Numbered | None, str]:

@@ -10,9 +10,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, step
+from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, own_generator, step
 
 _MOST_LISTED, _PLAYED_STEPS = 100_000, 20_000
+_DIGITS = 12  # of a fractional observation, so that 0.1 + 0.2 is 0.3
 
 
 def key_of(observation: Any) -> Hashable:
@@ -21,8 +22,13 @@ def key_of(observation: Any) -> Hashable:
     if isinstance(observation, tuple | list):
         return tuple(map(key_of, observation))
     if isinstance(observation, np.ndarray):
-        return tuple(observation.ravel().tolist()) if observation.ndim else observation.item()
-    return observation  # type: ignore[no-any-return]
+        entries = (
+            (observation.astype(float).round(_DIGITS) if observation.dtype.kind == "f" else observation)
+            .ravel()
+            .tolist()
+        )
+        return tuple(entries) if observation.ndim else entries[0]
+    return round(float(observation), _DIGITS) if isinstance(observation, float | np.floating) else observation
 
 
 class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -31,6 +37,7 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self.numbers: dict[Hashable, int] = {}
+        self.shown: dict[Hashable, Any] = {}  # the observation of a key, where that is more than the key
         self.other = -1
 
     def key(self, observation: Any) -> Hashable:
@@ -41,6 +48,9 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.numbers = {key: number for number, key in enumerate(keys)}
         self.observation_space = spaces.Discrete(len(self.numbers))
         return self
+
+    def observations(self) -> list[Any]:
+        return [self.shown.get(key, key) for key in self.numbers]
 
     def around(self, env: Env) -> "Numbered":
         """The same numbering of another copy of the environment."""
@@ -76,24 +86,29 @@ def _ranges(space: Any) -> list[range] | None:
     return None
 
 
-def _all_keys(space: Any) -> list[Hashable] | None:
-    """Every observation's key, if the space lists few enough."""
+def elements_of(space: Any) -> list[Any] | None:
+    """All that a space holds, if that is few enough."""
     if isinstance(space, spaces.Discrete):
         return list(range(space.start, space.start + space.n)) if space.n <= _MOST_LISTED else None
     parts: Any = _ranges(space)
     if isinstance(space, spaces.Tuple | spaces.Dict):
         members = space if isinstance(space, spaces.Tuple) else [space[name] for name in sorted(space)]
-        parts = list(map(_all_keys, members))
-    if parts is None or None in parts:
+        parts = list(map(elements_of, members))
+    if parts is None or any(part is None for part in parts):
         return None
-    size = math.prod(part.stop - part.start if isinstance(part, range) else len(part) for part in parts)
-    return list(itertools.product(*parts)) if size <= _MOST_LISTED else None
+    if math.prod(part.stop - part.start if isinstance(part, range) else len(part) for part in parts) > _MOST_LISTED:
+        return None
+    if isinstance(space, spaces.Tuple):
+        return list(itertools.product(*parts))
+    if isinstance(space, spaces.Dict):
+        return [dict(zip(sorted(space), element, strict=True)) for element in itertools.product(*parts)]
+    return list(np.array(list(itertools.product(*parts)), space.dtype).reshape(-1, *space.shape))
 
 
 def random_play(env: Env, steps: int) -> Iterator[tuple[Any, bool]]:
     """Each observation that uniform actions meet, and whether it came with termination."""
     (n_actions, first) = discrete(env.action_space, "actions")
-    random = np.random.default_rng(0)
+    random = own_generator()
     yield env.reset(seed=0)[0], False
     for count, action in enumerate(random.integers(n_actions, size=steps).tolist(), 1):
         observation, _, terminated, truncated = step(env, first + action)
@@ -105,14 +120,19 @@ def random_play(env: Env, steps: int) -> Iterator[tuple[Any, bool]]:
 def numbered_for_sampling(env: Env) -> tuple[Numbered, str]:
     """By its space if that can be listed, and otherwise by what random play meets, with a note that says so."""
     numbered = Numbered(env)
-    if keys := _all_keys(env.observation_space):
-        return numbered.count(keys), ""
-    met = [key_of(observation) for observation, terminated in random_play(env, _PLAYED_STEPS) if not terminated]
-    seen = dict.fromkeys(met)
+    if elements := elements_of(env.observation_space):
+        numbered.shown = {key_of(element): element for element in elements}
+        return numbered.count(numbered.shown), ""
+    met, seen = [], numbered.shown
+    for observation, terminated in random_play(env, _PLAYED_STEPS):
+        if not terminated:
+            met.append(key_of(observation))
+            if met[-1] not in seen:
+                seen[met[-1]] = copy.deepcopy(observation)
     early = set(met[: len(met) * 9 // 10])
     if len(seen) - len(early) > len(met) / 100:
         raise NoModel(
             "Nor can it be sampled: random play keeps meeting new observations, and a table needs finitely many."
         )
-    numbered.count([*seen, object()]).other = len(seen)
+    numbered.count([*seen, None]).other = len(seen)
     return numbered, f" Its states are the {len(seen):,} observations that random play met, and one for all others."

@@ -14,17 +14,20 @@ import numpy as np
 
 from pgtorch._runtime.disk import read_text
 from pgtorch.envs.maps import Layout, read_layout
+from pgtorch.envs.readers.adapters import adapted
 from pgtorch.envs.readers.files import read_arrays
 from pgtorch.envs.readers.models import borrowed, model_of, numbering_of
-from pgtorch.envs.readers.tables import find_header, read_transitions
-from pgtorch.envs.readers.toy_text import Env, NoModel, OldGym, as_start, discrete, mdp_of_table, shape_of
+from pgtorch.envs.readers.rows import as_rows, as_text, text_of_json
+from pgtorch.envs.readers.tables import COUNTED, check_not_headerless, find_header, read_transitions
+from pgtorch.envs.readers.toy_text import Env, NoModel, as_start, discrete, mdp_of_table, shape_of
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_count
 from pgtorch.model.mdp import TabularMDP
+from pgtorch.sampling.global_chance import seeded_globals
 from pgtorch.solver.graph import reach
 
 MAX_TEXT_BYTES = 256 * 2**20
-_TEXTS = (".txt", ".csv", ".tsv", ".map")
+_TEXTS = (".txt", ".csv", ".tsv", ".map", ".json")
 _GRID = "pgtorch/GridWorld-v0"
 
 
@@ -38,6 +41,7 @@ class World:
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # with whatever was drawn at random pinned
     note: str = ""  # why there is no MDP, or how it differs from the environment
     barren: str = ""  # says that nothing pays, if so
+    observations: list[Any] | None = None  # what each state stands for, unless that is its own number
 
     @property
     def allowed(self) -> Any:
@@ -51,22 +55,33 @@ class World:
         return World(mdp, (mdp.n_states, mdp.n_actions), make_env, dict(env_kwargs))
 
 
-def make_mdp(source: Any, env_kwargs: Mapping[str, Any] | None = None, *, initial: Any = None) -> TabularMDP:
-    """The MDP of a Gymnasium id or environment, a table `P[s][a]`, a map, a file of transitions, or an `.npz` file.
-
-    An environment's table is checked against its real `step`, and a deterministic one without a table is explored.
-    Either way an environment that you pass is stepped, so reset it afterwards. `initial` is a state or a distribution
-    to start from, in place of the world's own.
-    """
-    mdp: TabularMDP | None
+def make_mdp(
+    source: Any,
+    env_kwargs: Mapping[str, Any] | None = None,
+    *,
+    initial: Any = None,
+    reset_options: Mapping[str, Any] | None = None,
+) -> TabularMDP:
+    """The MDP of a Gymnasium id or environment, a table `P[s][a]`, a map, a file of transitions, or an `.npz` file."""
     if isinstance(source, str | os.PathLike):
-        world = open_world(source, env_kwargs or {}, initial)
+        world = open_world(source, env_kwargs or {}, reset_options, initial)
         mdp = world.mdp
-        note = world.barren or ("" if is_file(source) else world.note)  # a file's note only says what was read
+        note = world.barren or ("" if is_file(source) and COUNTED not in world.note else world.note)
+    elif hasattr(source, "step") and not env_kwargs:
+        env = adapted(source, reset_options)
+        with borrowed(env):
+            name = getattr(getattr(source, "spec", None), "id", type(getattr(source, "unwrapped", source)).__name__)
+            mdp, _, note = model_of(env, name, initial=initial)
+        mdp = mdp and _starting(mdp, initial)
+    elif reset_options:
+        raise InputError("reset_options apply to an environment, and env_kwargs to an id or a file.")
+    elif rows := as_rows(source):
+        world = _read_rows(as_text(rows), "the table", dict(env_kwargs or {}), initial)
+        mdp, note = world.mdp, world.note if COUNTED in world.note else ""
     elif env_kwargs:
         raise InputError("env_kwargs apply to an id or a file, not to a world that is already made.")
     else:
-        mdp, note = _made_world(source, initial)
+        mdp, note = _read_numbered_table(source, initial)
     if mdp is None:
         raise NoModel(note)
     if note:
@@ -74,19 +89,12 @@ def make_mdp(source: Any, env_kwargs: Mapping[str, Any] | None = None, *, initia
     return mdp
 
 
-def _made_world(source: Any, initial: Any) -> tuple[TabularMDP | None, str]:
-    inner = getattr(source, "unwrapped", source)
-    if not isinstance(source, gymnasium.Env) and hasattr(inner, "P") and hasattr(source, "step"):
-        source = OldGym(source)
-    if isinstance(source, gymnasium.Env):
-        with borrowed(source):
-            mdp, _, note = model_of(source, source.spec.id if source.spec else type(inner).__name__, initial=initial)
-        return mdp and _starting(mdp, initial), note
-    table = getattr(inner, "P", source)
-    initial = getattr(inner, "isd", None) if initial is None else initial
+def _read_numbered_table(source: Any, initial: Any) -> tuple[TabularMDP, str]:
+    table = getattr(source, "P", source)
+    initial = getattr(source, "isd", None) if initial is None else initial
     if not isinstance(table, Mapping | list | tuple):
         raise InputError(
-            "a world is a Gymnasium id, an environment, a table P[s][a] or a file's name, not "
+            "a world is a Gymnasium id, an environment, rows of transitions, a table P[s][a] or a file's name, not "
             f"{type(source).__name__}. For arrays, use TabularMDP.from_arrays."
         )
     shape = shape_of(table)
@@ -104,17 +112,26 @@ def is_file(source: str | os.PathLike[str]) -> bool:
     return Path(source).suffix.lower() in (*_TEXTS, ".npz")
 
 
-def open_world(source: str | os.PathLike[str], env_kwargs: Mapping[str, Any], initial: Any = None) -> World:
+def open_world(
+    source: str | os.PathLike[str],
+    env_kwargs: Mapping[str, Any],
+    reset_options: Mapping[str, Any] | None = None,
+    initial: Any = None,
+) -> World:
     """The world of an id or a file, with or without a model."""
     name = os.fspath(source)
     kwargs = dict(env_kwargs)
+    if is_file(name) and reset_options:
+        raise InputError(
+            f"{name} has no `reset` to take options. To choose its start, pass initial among the env_kwargs."
+        )
     if is_file(name):
         own = dict(kwargs)
         start = own.pop("initial", initial)
         return replace(_read_file(name, own, start), env_kwargs=kwargs)
     if os.path.isfile(name):
         raise InputError(f"{name} is not a kind of file that holds a world: use {', '.join(_TEXTS)} or .npz.")
-    world = _open_id(name, kwargs, initial)
+    world = _open_id(name, kwargs, reset_options, initial)
     return replace(world, mdp=world.mdp and _starting(world.mdp, initial))
 
 
@@ -124,18 +141,28 @@ def _read_file(name: str, kwargs: dict[str, Any], initial: Any) -> World:
             raise InputError(f"{name} is a finished MDP, which takes no env_kwargs but initial.")
         return World.of(_starting(read_arrays(Path(name)), initial), {})
     text = read_text(Path(name), MAX_TEXT_BYTES)
-    if header := find_header(text):
-        if kwargs.keys() - {"terminal"}:
-            raise InputError(f"{name} is a finished MDP, which takes no env_kwargs but initial and terminal.")
-        mdp, note = read_transitions(text, header, name, initial, **kwargs)
-        barren = "" if _rewards_in_reach(mdp).any() else f"nothing pays in {name}: every reward within reach is 0."
-        return replace(World.of(mdp, {}), note=note, barren=barren)
+    if Path(name).suffix.lower() == ".json":
+        return _read_rows(text_of_json(text, name), name, kwargs, initial)
+    if find_header(text):
+        return _read_rows(text, name, kwargs, initial)
+    if "legend" not in kwargs:
+        check_not_headerless(text, name)
     if "layout" in kwargs:
         raise InputError(f"{name} is the layout, so env_kwargs cannot give another.")
     layout = read_layout(text, name, kwargs.pop("legend", None), kwargs.pop("header", None))
     grid: Any = _make(_GRID, {**kwargs, "layout": layout}, name).unwrapped
     mdp = _starting(grid.mdp, initial)
     return replace(World.of(mdp, {}), barren=_barren_map(mdp, name, layout))
+
+
+def _read_rows(text: str, name: str, kwargs: dict[str, Any], initial: Any) -> World:
+    if kwargs.keys() - {"terminal"}:
+        raise InputError(f"{name} is a finished MDP, which takes no env_kwargs but initial and terminal.")
+    if (header := find_header(text)) is None:
+        raise InputError(f"the rows of {name} must have a state, an action, a next state and a reward, by those names.")
+    mdp, note = read_transitions(text, header, name, initial, **kwargs)
+    barren = "" if _rewards_in_reach(mdp).any() else f"nothing pays in {name}: every reward within reach is 0."
+    return replace(World.of(mdp, {}), note=note, barren=barren)
 
 
 def _rewards_in_reach(mdp: TabularMDP) -> Any:
@@ -154,13 +181,13 @@ def _barren_map(mdp: TabularMDP, name: str, layout: Layout) -> str:
     return f"nothing pays in {name}: no policy can earn more than 0 from its start.{hint}"
 
 
-def _open_id(name: str, kwargs: dict[str, Any], initial: Any) -> World:
+def _open_id(name: str, kwargs: dict[str, Any], reset_options: Mapping[str, Any] | None, initial: Any) -> World:
     own = {key: value for key, value in kwargs.items() if key != "render_mode"}
     seed = 0
     if name.startswith(("MiniGrid-", "BabyAI-")):
         _import_minigrid()
         seed = check_count("seed", own.pop("seed", 0), 0)
-    env = _make(name, own, name)
+    env = adapted(_make(name, own, name), reset_options)
     for key, parameter in inspect.signature(type(env.unwrapped)).parameters.items():
         if isinstance(parameter.default, bool) and isinstance(own.get(key), str):  # any text would count as true
             raise InputError(f"{key} of {name} must be true or false, not the text {own[key]!r}.")
@@ -175,17 +202,18 @@ def _open_id(name: str, kwargs: dict[str, Any], initial: Any) -> World:
     mdp, numbered, note = model_of(env, name, seed, initial)
     if mdp is None:
         try:
-            numbered, remark = numbering_of(env)
+            with seeded_globals(0):
+                numbered, remark = numbering_of(env)
         except NoModel as error:
             raise NoModel(f"{note} {error}") from None
         note += remark
 
     def make_env(**options: Any) -> Env:
-        made = _make(name, {**own, **options}, name)
+        made = adapted(_make(name, {**own, **options}, name), reset_options)
         return made if numbered is None else numbered.around(made)
 
     shape = discrete((numbered or env).observation_space, "observations")[0], discrete(env.action_space, "actions")[0]
-    return World(mdp, shape, make_env, kwargs, note, barren)
+    return World(mdp, shape, make_env, kwargs, note, barren, numbered.observations() if numbered else None)
 
 
 def _import_minigrid() -> None:

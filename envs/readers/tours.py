@@ -1,4 +1,4 @@
-"""A search for hidden state, steered by the deterministic model that is being checked.
+"""A search for hidden state, steered by the model that is being checked.
 
 Random steps seldom reach a far state, and hardly ever twice. But what an observation leaves out is typically a
 reward that is paid once, or a key that opens a door, and those show only on a second visit or by another route.
@@ -14,6 +14,7 @@ from pgtorch.envs.readers.verify import Witness
 
 # The budget of each part, in steps. Looking at a pair in a search costs a fiftieth of one.
 _STEPS, _STEPS_PER_PAIR, _LOOK = 200_000, 20, 0.02
+_MOST_PER_PAIR, _MOST_NOTABLE = 2000, 200
 
 
 class _Guide:
@@ -23,22 +24,26 @@ class _Guide:
         self.random = random.Random(0)
         self.budget = 0.0
         following = np.full(mdp.mask.size, -1)  # for a pair that ends the episode, or is not allowed
-        following[mdp.pair] = np.where(mdp.terminated, -1, mdp.next_state)
+        likeliest_last = np.argsort(mdp.table.probability, kind="stable")
+        following[mdp.pair[likeliest_last]] = np.where(mdp.terminated, -1, mdp.next_state)[likeliest_last]
         self.following = following.tolist()
         self.actions = list(range(mdp.n_actions))
 
     def refill(self) -> None:
-        self.budget = _STEPS + _STEPS_PER_PAIR * len(self.following)
+        self.budget = min(_STEPS, _MOST_PER_PAIR * len(self.following)) + _STEPS_PER_PAIR * len(self.following)
 
     def take(self, wanted: Collection[int]) -> int | None:
         """Take the nearest `wanted` pair, by one of the shortest routes, unless this episode cannot."""
         route = [] if self.witness.over else self._route(wanted)
-        for pair in route:
-            if self.witness.over:  # the environment has a time limit of its own
-                return None
+        while route and not self.witness.over and self.budget > 0:
+            pair = route.pop(0)
             self.witness.step(pair % len(self.actions))
-        self.budget -= len(route)
-        return route[-1] if route else None
+            self.budget -= 1
+            if not route:
+                return pair
+            if not self.witness.over and self.witness.state != self.following[pair]:  # chance has led elsewhere
+                route = self._route(wanted)
+        return None
 
     def _route(self, wanted: Collection[int]) -> list[int]:
         n = len(self.actions)
@@ -74,21 +79,22 @@ def tour(witness: Witness) -> None:
     paid = zip(mdp.table.reward.tolist(), mdp.terminated.tolist(), strict=True)
     kinds = dict(zip(mdp.pair.tolist(), paid, strict=True))
     onward = mdp.pair[~mdp.terminated].tolist()
-    entered = {int(mdp.table.initial.argmax()), *mdp.next_state[~mdp.terminated].tolist()}
+    entered = {*np.flatnonzero(mdp.table.initial).tolist(), *mdp.next_state[~mdp.terminated].tolist()}
     notable = [pair for pair, kind in kinds.items() if any(kind) and pair // mdp.n_actions in entered]
     frequency = Counter(kinds.values())
     notable.sort(key=lambda pair: frequency[kinds[pair]])  # a goal matters more than one more cost of a step
 
     guide.refill()
-    left = set(onward)
+    left, misses = set(onward), 0
+    is_certain = np.count_nonzero(mdp.table.initial) == 1 and len(kinds) == len(mdp.pair)
     while left:
         witness.reset()
-        if not (taken := guide.cover(left)):
+        if not (taken := guide.cover(left)) and (is_certain or guide.budget <= 0 or (misses := misses + 1) > 20):
             break
         left -= guide.cover(taken) | taken
 
     guide.refill()
-    for pair in notable:
+    for pair in notable[:_MOST_NOTABLE]:
         waypoints = [guide.random.choice(onward)] if onward else []
         for before in ([], waypoints, onward if frequency[kinds[pair]] <= 2 * mdp.n_actions else waypoints):
             if guide.budget <= 0:

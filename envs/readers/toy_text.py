@@ -21,7 +21,7 @@ class NoModel(InputError):
 def discrete(space: Any, what: str) -> tuple[int, int]:
     """The size and first element of a discrete space."""
     if not isinstance(space, Discrete):
-        raise InputError(f"its {what} are a {type(space).__name__} space, and pgtorch needs them Discrete.")
+        raise InputError(f"its {what} are a {type(space).__name__} space, and pgtorch needs finitely many.")
     return int(space.n), int(space.start)
 
 
@@ -44,6 +44,11 @@ def check_interface(env: Env) -> None:
         raise InputError(_OLD_GYM)
 
 
+def own_generator() -> np.random.Generator:
+    """For choosing actions. With a small seed, it would repeat the numbers that the environment itself draws."""
+    return np.random.default_rng([0, 0, 1])
+
+
 def step(env: Env, action: Any) -> tuple[Any, float, bool, bool]:
     """The observation, reward, termination and truncation of one step."""
     return unpacked(env.step(action))
@@ -61,29 +66,6 @@ def unpacked(result: Any) -> tuple[Any, float, bool, bool]:
             )
         reward = np.ravel(reward)[0]
     return result[0], float(reward), bool(result[2]), bool(result[3])
-
-
-class OldGym(gymnasium.Env[int, int]):
-    """An environment of the old Gym that has a table, in Gymnasium's form."""
-
-    def __init__(self, env: Any) -> None:
-        inner = getattr(env, "unwrapped", env)
-        self.env = env
-        self.P = inner.P
-        self.isd = getattr(inner, "isd", getattr(inner, "initial_state_distrib", None))
-        spaces: list[Any] = [Discrete(size) for size in shape_of(self.P)]
-        self.observation_space, self.action_space = spaces
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
-        first = self.env.reset()
-        return first if isinstance(first, tuple) else (first, {})
-
-    def step(self, action: int) -> Any:
-        result = self.env.step(action)
-        if len(result) == 5:
-            return result
-        cut = bool(result[3].get("TimeLimit.truncated"))
-        return result[0], result[1], result[2] and not cut, cut, result[3]
 
 
 def _entries(table: Any, first: int) -> Iterable[tuple[int, Any]]:
@@ -120,8 +102,6 @@ def mdp_of_table(table: Any, shape: tuple[int, int], firsts: tuple[int, int], in
 
 
 def read_table(env: Env, initial: Any) -> TabularMDP:
-    if getattr(env.unwrapped, "fickle_passenger", False):
-        raise NoModel("the rule of fickle_passenger is in `step`, not in the table P.")
     n_states, first_state = discrete(env.observation_space, "observations")
     n_actions, first_action = discrete(env.action_space, "actions")
     mdp = mdp_of_table(
@@ -160,9 +140,7 @@ def only_start(env: Env, key: Any) -> Any:
     """key(first observation), which must be the same for every seed."""
     starts = {key(env.reset(seed=seed)[0]) for seed in range(200)}
     if len(starts) > 1:
-        raise NoModel(
-            "it starts at random, and has no `initial_state_distrib`. With a table, `initial=` can give the chances."
-        )
+        raise NoModel("it starts at random, and its table does not say how.")
     return starts.pop()
 
 

@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, step
+from pgtorch.envs.readers.toy_text import Env, NoModel, discrete, own_generator, step
 from pgtorch.model.mdp import TabularMDP
 
 _RESETS, _WALK_STEPS, _PLACED_STEPS, _LONGEST_WALK = 500, 5_000, 15_000, 500
@@ -16,11 +16,18 @@ _START = -1  # stands for `reset` among the pairs
 Outcome = tuple[int, float, bool]
 
 
+class UnexpectedEnd(NoModel):
+    """An episode terminated after that many `steps`, where the model says that it cannot."""
+
+    steps = 0
+
+
 class Witness:
     """Plays `env` in the table's numbering, and raises, with `subject` first, at anything that `mdp` rules out."""
 
     def __init__(self, env: Env, mdp: TabularMDP, subject: str, own_start: bool = True) -> None:
         self.own_start = own_start
+        self.steps = 0  # of the present episode
         self.env, self.mdp, self.subject = env, mdp, subject
         self.first_state = discrete(env.observation_space, "observations")[1]
         self.first_action = discrete(env.action_space, "actions")[1]
@@ -29,12 +36,14 @@ class Witness:
         self._seen: dict[int, Counter[Outcome]] = defaultdict(Counter)
 
     def reset(self) -> None:
+        self.steps = 0
         self.state = int(self.env.reset()[0]) - self.first_state
         self.over = False
         if self.own_start or not 0 <= self.state < self.mdp.n_states:
             self.see(_START, self.state, 0.0, False)
 
     def step(self, action: int) -> None:
+        self.steps += 1
         observation, reward, terminated, truncated = step(self.env, action + self.first_action)
         pair = self.state * self.mdp.n_actions + action
         self.state = int(observation) - self.first_state
@@ -48,7 +57,11 @@ class Witness:
         outcome = (0 if terminated else following, float(reward), bool(terminated))
         match = outcome if outcome in listed else next((o for o in listed if _same(o, outcome)), None)
         if match is None:
-            raise NoModel(f"{self._gave(pair, outcome)}, which the table rules out.")
+            error = (UnexpectedEnd if terminated else NoModel)(
+                f"{self._gave(pair, outcome)}, which the table rules out."
+            )
+            vars(error)["steps"] = self.steps
+            raise error
         self._seen[pair][match] += 1
 
     def check_rates(self) -> None:
@@ -95,7 +108,7 @@ def verify(env: Env, mdp: TabularMDP, subject: str, own_start: bool = True) -> W
     agent to try every pair.
     """
     witness = Witness(env, mdp, subject, own_start)
-    random = np.random.default_rng(0)
+    random = own_generator()
     placeable = True
     inner: Any = env.unwrapped
     env.reset(seed=0)
@@ -117,8 +130,31 @@ def verify(env: Env, mdp: TabularMDP, subject: str, own_start: bool = True) -> W
             witness.step(action)
             if witness.over:
                 env.reset()
+                witness.steps = 0
     witness.check_rates()
     return witness
+
+
+def check_for_step_limit(env: Env, mdp: TabularMDP, steps: int) -> None:
+    """Raise if random play ends again and again at just that many `steps`, and never goes on past them."""
+    first_action = discrete(env.action_space, "actions")[1]
+    random = own_generator()
+    lengths: list[int] = []
+    while len(lengths) < 2000 and lengths.count(steps) < 20:
+        state, length, is_over = env.reset()[0], 0, False
+        while not is_over and length <= steps:
+            state, _, terminated, truncated = step(
+                env, first_action + int(random.choice(np.flatnonzero(mdp.mask[state])))
+            )
+            length, is_over = length + 1, terminated or truncated or state < 0
+        lengths.append(length)
+        if length > steps:
+            return
+    if lengths.count(steps) > 1:
+        raise NoModel(
+            f"it reports its limit of {steps:,} steps as `terminated`, which makes the step count hidden state. Report "
+            f"it as `truncated`, and train with a time limit of {steps:,} if you want one."
+        )
 
 
 def _listed(mdp: TabularMDP, pair: int) -> dict[Outcome, float]:

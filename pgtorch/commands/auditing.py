@@ -50,7 +50,7 @@ def audit(
     episodes = None if episodes is None else check_count("episodes", episodes)
     if run is None:
         settings = Settings().changed(changes)
-        world = open_world(settings.env, settings.env_kwargs)
+        world = open_world(settings.env, settings.env_kwargs, settings.reset_options)
         mdp = world.mdp
         note = world.note
         pi = build(settings, "policy", world, seeded(settings.seed))().detach()

@@ -44,7 +44,9 @@ def run_batches(client: Any, batches: list[jobs.Runs], halted: Callable[[], bool
             client.upload_file(str(source))
     futures = {}
     for batch, settings in zip(batches, firsts, strict=True):
-        shipped = open_world(settings.env, settings.env_kwargs).mdp if is_file(settings.env) else None
+        shipped = (
+            open_world(settings.env, settings.env_kwargs, settings.reset_options).mdp if is_file(settings.env) else None
+        )
         runs = [(each, jobs.pack(path)) for path, each in batch.items()]
         futures[client.submit(partial(jobs.run_elsewhere, runs, shipped, halt.is_set), pure=False)] = batch
     while futures:

@@ -41,7 +41,7 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
     asked = combination.settings
     try:
         with announcing_compilation(), warnings.catch_warnings(record=True) as caught:
-            world = open_world(asked.env, asked.env_kwargs)
+            world = open_world(asked.env, asked.env_kwargs, asked.reset_options)
             if world.env_kwargs != asked.env_kwargs:
                 raise InputError("map_name=None would draw another map for each run. Give the map as desc.")
             asked = with_own_defaults(asked, combination.asked)
@@ -96,7 +96,11 @@ def run(runs: Runs, stop: StopRequest, shipped: TabularMDP | None = None) -> Out
     try:
         with warnings.catch_warnings(action="ignore"):  # `check` has reported them
             settings = next(iter(runs.values()))
-            world = World.of(shipped, settings.env_kwargs) if shipped else open_world(settings.env, settings.env_kwargs)
+            world = (
+                World.of(shipped, settings.env_kwargs)
+                if shipped
+                else open_world(settings.env, settings.env_kwargs, settings.reset_options)
+            )
             for path, each in runs.items():
                 folder.create_once(path, each, world)
             for _ in train(runs, world, best_value(settings, world), stop):

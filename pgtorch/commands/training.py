@@ -25,7 +25,7 @@ def _world(settings: Settings, flags: dict[str, Any], config: Path | None) -> Wo
     is_run = config and config.name == folder.CONFIG and (config.parent / folder.METRICS).exists()
     if config and is_run and is_same_file and (stored := folder.read_world(config.parent)):
         return World.of(stored, settings.env_kwargs)
-    return open_world(settings.env, settings.env_kwargs)
+    return open_world(settings.env, settings.env_kwargs, settings.reset_options)
 
 
 def _with_defaults(settings: Settings, flags: dict[str, Any], config: Path | None, world: World) -> Settings:
@@ -33,7 +33,7 @@ def _with_defaults(settings: Settings, flags: dict[str, Any], config: Path | Non
         return with_own_defaults(settings, flags)
     keys = {key.replace("-", "_") for key in read_toml(config)}
     # A run's config.toml lists every setting, whether or not it was asked for.
-    is_resolved = all(name in keys or name.endswith("_kwargs") for name in Settings().stored())
+    is_resolved = all(name in keys or name.endswith(("_kwargs", "_options")) for name in Settings().stored())
     asked = set(flags) if is_resolved else keys.union(flags)
     settings = with_own_defaults(settings, asked, keys)
     return with_new_defaults(settings, read_settings(config), flags, is_resolved, world)
@@ -65,7 +65,11 @@ def resume(out: Path, updates: int | None) -> int:
         settings, wanted = pending
         first = out / f"seed-{wanted[0]}"
         is_begun = (first / folder.CONFIG).exists()
-        world = world_of(first, settings, real=False) if is_begun else open_world(settings.env, settings.env_kwargs)
+        world = (
+            world_of(first, settings, real=False)
+            if is_begun
+            else open_world(settings.env, settings.env_kwargs, settings.reset_options)
+        )
         folder.create_seeds(out, settings, wanted, world)
     seeds = [] if (out / folder.CONFIG).exists() else [path.parent for path in out.glob(f"seed-*/{folder.CONFIG}")]
     runs = dict(sorted(((path, folder.read_config(path)) for path in seeds or [out]), key=lambda run: run[1].seed))

@@ -21,6 +21,7 @@ from pgtorch.experiments.records.folder import (
     another_world,
     read_config,
     read_metrics,
+    read_observations,
     read_summary,
     read_world,
 )
@@ -39,6 +40,7 @@ class Run:
     policy: nn.Module | None  # at the latest checkpoint
     history: dict[str, Array]  # the columns of metrics.csv
     summary: dict[str, Any] | None  # None until the run has finished
+    observations: Any = None  # what each row of the policy stands for
 
     def _repr_html_(self) -> str:
         """For a notebook: what was run, and its first and last logged values."""
@@ -71,7 +73,10 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         if world is not None and saved.get("world") not in (None, world.fingerprint()):
             raise another_world(path)
         policy = stored_policy(saved, Settings().changed(saved["settings"]))
-    return Run(config, world, policy, read_metrics(path), read_summary(path))
+    observations: Any = read_observations(path)
+    if observations is None and policy is not None:
+        observations = np.arange(policy().shape[-2]) if world is None else world.observations
+    return Run(config, world, policy, read_metrics(path), read_summary(path), observations)
 
 
 def stored_policy(saved: dict[str, Any], settings: Settings) -> nn.Module:
@@ -101,7 +106,7 @@ def world_of(folder: Path, settings: Settings, real: bool) -> World:
         return replace(World.of(mdp, settings.env_kwargs), note=note)
     if mdp is None and is_file(settings.env):
         raise InputError(f"{folder} has no {WORLD}, and {settings.env} may have changed since the run began.")
-    world = open_world(settings.env, settings.env_kwargs)
+    world = open_world(settings.env, settings.env_kwargs, settings.reset_options)
     if mdp is None:
         return world
     if world.mdp is None or not same_world(mdp, world.mdp):

@@ -66,6 +66,8 @@ class Settings:
     """The world: a Gymnasium id such as FrozenLake-v1 or module:Env-v0, a map, a CSV of transitions, or .npz arrays."""
     env_kwargs: Pairs = field(default_factory=dict)
     """Arguments of the world, as in `layout=maze size=31`, `legend=1:#,0:.` or `is_slippery=false map_name=8x8`."""
+    reset_options: Pairs = field(default_factory=dict)
+    """Options for each `reset` of the environment."""
     metric: str = "value"
     """What to maximise: value (the average discounted value), reward (per step), or your own module:name."""
     metric_kwargs: Pairs = field(default_factory=dict)

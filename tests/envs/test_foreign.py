@@ -65,8 +65,7 @@ def test_a_table_with_a_random_start_takes_initial():
         return self.cell, {}
 
     table = {s: {a: [(1, s + a, s + a == 3, s + a == 3)] for a in (0, 1)} for s in range(3)} | {3: {}}
-    with pytest.raises(pg.InputError, match="initial="):
-        pg.make_mdp(line(P=table, reset=reset)())
+    close(pg.make_mdp(line(P=table, reset=reset)()).initial, [0.5, 0.5, 0, 0])
     close(
         pg.optimum(pg.make_mdp(line(P=table, reset=reset)(), initial=[0.5, 0.5, 0, 0]), VALUE).value, (0.81 + 0.9) / 2
     )
@@ -109,8 +108,8 @@ def test_an_end_on_an_unknown_observation_marks_no_state():
             shown, reward, *_ = super().step(action)
             return shown * (self.state != 2), reward, self.state == 2, False, {}
 
-    with pytest.raises(pg.InputError, match="ended on an observation that is none of its states"):
-        pg.make_mdp(Blank())
+    mdp = pg.make_mdp(Blank())
+    assert mdp.n_states == 2 and mdp.outcomes.terminated.any() and not mdp.terminal_states().any()
 
 
 def test_one_hot_observations_wrapped_actions_and_ezpickle_are_explored():

@@ -1,4 +1,4 @@
-import random
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -67,17 +67,16 @@ def test_worlds_that_cannot_be_read_say_why_in_one_line(name, kwargs, message):
 
 
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "pgtorch/GridWorld-v0"])
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda env: TransformReward(env, lambda reward: 2 * reward),
-        lambda env: TransformAction(env, lambda action: 0, env.action_space),
-        lambda env: TransformObservation(env, lambda state: 0, env.observation_space),
-    ],
-)
-def test_a_wrapper_is_never_ignored(name, wrap):
-    with pytest.raises(pg.InputError, match="the wrapper Transform"):
-        pg.make_mdp(wrap(gymnasium.make(name)))
+def test_a_wrapper_is_never_ignored(name):
+    def values(env, action):
+        mdp = pg.make_mdp(env)
+        return pg.average_value(mdp, torch.eye(mdp.n_actions).double()[[action] * mdp.n_states], 0.9)
+
+    make = partial(gymnasium.make, name)
+    close(values(TransformReward(make(), lambda reward: 2 * reward), 1), 2 * values(make(), 1))
+    close(values(TransformAction(make(), lambda action: 2, make().action_space), 1), values(make(), 2))
+    with pytest.raises(pg.InputError, match="hide part of its state"):
+        pg.make_mdp(TransformObservation(make(), lambda state: 0, make().observation_space))
 
 
 def test_a_table_on_a_wrapper_is_found(lake):
@@ -110,18 +109,11 @@ def test_a_deterministic_environment_is_explored_through_its_wrappers():
     close(pg.state_values(mdp, torch.eye(2).double()[[1] * 4], 0.5), [0.75, 1.5, 3, 0])
 
 
-@pytest.mark.parametrize(
-    ("moves", "message"),
-    [
-        (lambda self, action: self.np_random.random() < 0.999999, "draws random numbers"),
-        (lambda self, action: random.random() < 0.5, "it is random"),
-        (lambda self, action: action == 6 and self.time < 5, "hide part of its state"),
-    ],
-)
-def test_what_is_not_deterministic_is_refused(moves, message):
-    random.seed(0)
-    with pytest.raises(pg.InputError, match=message):
-        pg.make_mdp(type("Other", (Walk,), {"moves": moves})())
+def test_a_rare_slip_is_found_and_a_hidden_clock_is_refused():
+    rare = pg.make_mdp(type("Other", (Walk,), {"moves": lambda self, action: self.np_random.random() < 0.999999})())
+    close(rare.outcomes.probability.min(), 1e-6, 1e-15)
+    with pytest.raises(pg.InputError, match="hide part of its state"):
+        pg.make_mdp(type("Other", (Walk,), {"moves": lambda self, action: action == 6 and self.time < 5})())
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from pgtorch.model.mdp import TabularMDP
 
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.csv", "summary.json"
 CHECKPOINT, PICTURE, WORLD = "checkpoint.safetensors", "policy.png", "world.npz"
+OBSERVATIONS = "observations.json"
 #: Lists the seeds of a folder while their own folders are still being made.
 PENDING = "pending-seeds.json"
 
@@ -64,7 +65,18 @@ def create(folder: Path, settings: Settings, world: World) -> None:
         check_unused(folder)
         if settings.record == "full" and world.mdp is not None:
             save_mdp(world.mdp, folder / WORLD)
+        if settings.record == "full" and world.observations:
+            with replacing(folder / OBSERVATIONS) as file:
+                file.write(json.dumps(world.observations, default=_as_plain).encode())
         write_config(folder, settings)
+
+
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def read_observations(folder: Path) -> list[Any] | None:
+    return list(json.loads((folder / OBSERVATIONS).read_bytes())) if (folder / OBSERVATIONS).exists() else None
 
 
 def create_once(folder: Path, settings: Settings, world: World) -> None:
