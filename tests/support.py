@@ -97,6 +97,14 @@ def two_steps():
     return from_rows([(s, a, 1, 1, 1 - a, s) for s in (0, 1) for a in (0, 1)], [1, 0])
 
 
+def think():
+    """Answer rightly, wrongly, or think first and then answer. A right answer pays 1. Gives the MDP and a policy."""
+    rows = [(0, 0, 1, 0, 1, 1), (0, 1, 1, 0, 0, 1), (0, 2, 1, 1, 0, 0), (1, 0, 1, 1, 1, 1), (1, 1, 1, 1, 0, 1)]
+    return pg.TabularMDP.from_outcomes(*zip(*rows, strict=True), [1, 0], "listed"), tensor(
+        [[0.1, 0.4, 0.5], [0.6, 0.4, 0]]
+    )
+
+
 def run(command, *arguments):
     """A command's exit status, in this process."""
     try:

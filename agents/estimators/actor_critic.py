@@ -127,6 +127,8 @@ class ActorCritic:
             members = self.members_for(mdp, pi.shape, trace, generator)
         sizes: Any = members[0].real or mdp
         policies = trace.rows(plain_policies(sizes, pi)) if self.make_env else trace.policies(mdp, pi)
+        if self.make_env:
+            trace.returns.penalty.check(mdp or sizes, pi)
         allowed = np.ones(pi.shape[-2:]) if mdp is None else mdp.mask
         acting = policies
         ratios = torch.ones_like(policies)
@@ -180,6 +182,8 @@ class ActorCritic:
         if member.real:
             check_own_start(trace)
             steps = member.real.play(acting.numpy(), member.streams.numpy(), self.rollout, trace)
+            extra = torch.from_numpy(trace.reference_rewards(mdp or member.real))
+            steps = steps._replace(reward=steps.reward + extra[steps.state * acting.shape[1] + steps.action])
             return steps, torch.from_numpy(np.bincount(member.real.first_states, minlength=len(acting)) / self.episodes)
         task, starts = trace.task(mdp, batch)
         start = starts[index % len(starts)]

@@ -99,14 +99,15 @@ def critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Tensor)
     return partial(_critic_error, mdp, pi.detach().reshape(pi.shape[-2:]).clone(), metric, values.clone())
 
 
-def _critic_error(mdp: TabularMDP, pi: Tensor, metric: Objective, values: Tensor) -> float:
+def _critic_error(given: TabularMDP, pi: Tensor, metric: Objective, values: Tensor) -> float:
     returns = returns_of(metric)
     pi = pi.cpu().double()
+    mdp = returns.penalty.applied(given).snapshot()
     if returns.entropy:
         mdp = mdp.paying(mdp.table.reward + entropy_bonus(mdp, returns.entropy, pi).numpy()[mdp.state])
     try:
         truth = differential_values(mdp, pi) if returns.long_run else state_values(mdp, pi, returns.gamma)
-        shares = occupancy(mdp, pi, metric).numpy()
+        shares = occupancy(given, pi, metric).numpy()
     except InputError:  # with γ = 1, some state has no value
         return math.nan
     errors = (values - truth).numpy()

@@ -79,6 +79,7 @@ class EnvReinforce(Reinforce):
 
     def _policies(self, mdp: Any, pi: Tensor, trace: Trace) -> Tensor:
         refuse_replay(THROUGH_STEP)
+        trace.returns.penalty.check(mdp or self, pi)
         return trace.rows(plain_policies(self, pi))
 
     def _sample(
@@ -87,6 +88,7 @@ class EnvReinforce(Reinforce):
         returns = trace.returns
         fades = trace.fades()
         bonuses = trace.bonuses(mdp, policies).numpy()
+        extra = trace.reference_rewards(mdp or self)
         check_own_start(trace)
         sums, totals = np.zeros((*policies.shape, 2)), np.zeros((len(policies), 3))
         final = trace.final_values(self.n_states)
@@ -94,7 +96,7 @@ class EnvReinforce(Reinforce):
             with seeded_globals(seed):
                 trajectories = list(self._play(policies[member].numpy(), trace, seed))
             for pairs, rewards, last in trajectories:
-                paid = rewards + bonuses[member, pairs // self.n_actions]
+                paid = rewards + extra[pairs] + bonuses[member, pairs // self.n_actions]
                 credit = Credit(pairs, paid, fades, returns.gamma, trace.decay, centers[member].item(), final)
                 final_state = last if len(pairs) == trace.horizon else -1
                 total = credit_steps(credit, np.arange(len(pairs)), final_state, sums[member].reshape(-1, 2))

@@ -111,11 +111,13 @@ class _Case:
         self.given = as_policy(mdp, policy() if is_module else policy)
         check_size(mdp.n_states * trace.tables)
         mdp, table = mdp.snapshot(), one_policy(mdp, self.given, bool(returns.timed))
+        returns.penalty.check(mdp, table)
         self.trace = trace
         self.n_states = mdp.n_states
         self.pi = trace.rows(table)[0]
         self.horizon = math.inf if horizon == math.inf and not returns.time_limit else trace.horizon
-        self.task, (self.start,) = trace.task(mdp, returns.batch(table))
+        task, (self.start,) = trace.task(mdp, returns.batch(table))
+        self.task = task.snapshot()
         (self.acting,), (self.ratios,) = map(Tensor.numpy, behaviour_of(mdp, table, behavior, trace))
         self.mdp = mdp
         self.center = float(broadcast("center", center, ())) if returns.long_run else 0.0
@@ -184,7 +186,7 @@ class _Case:
             visits = discounted_occupancy(task, acting, trace.fade, self.start)
         elif trace.decay == 1 and np.array_equal(self.acting, self.pi):
             # This raises unless the total is defined. Then states that are visited for ever have no advantage.
-            AverageValue(1, self.start)(task.replace(rewards=signals), self.pi)
+            AverageValue(1, self.start)(task.paying(signals.ravel()[task.pair]), self.pi)
             start = torch.tensor(np.r_[self.start, 0.0])[None]
             visits = chain_of(task, acting, 1.0).system.visits(start).plain()[0, :-1]
         else:
@@ -194,7 +196,7 @@ class _Case:
                 raise InputError(
                     "without γᵗ, horizon=math.inf needs a policy that terminates, or it diverges."
                 ) from None
-        later = advantages(task.replace(rewards=signals), self.pi, AverageValue(trace.decay))
+        later = advantages(task.paying(signals.ravel()[task.pair]), self.pi, AverageValue(trace.decay))
         return visits.numpy(), (visits[:, None] * later).numpy()
 
     def _cut(self, signals: Array) -> tuple[Array, Array]:

@@ -78,6 +78,12 @@ class Trace(NamedTuple):
         entropy = self.returns.entropy
         return entropy_bonus(mdp, entropy, policies) if entropy else policies.new_zeros(policies.shape[:-1])
 
+    def reference_rewards(self, sizes: Any) -> Array:
+        """What a KL penalty adds to each pair's reward, for a sampler that does not step through the `task`."""
+        penalty = self.returns.penalty
+        table = penalty.rewards(sizes) if penalty.weight else np.zeros((sizes.n_states, sizes.n_actions))
+        return np.tile(table.ravel(), self.tables)
+
     def rows(self, by_pair: Tensor) -> Tensor:
         """A policy's tables as one, [B, S, A] or for a timed policy [B, T·S, A]."""
         return by_pair.reshape(-1, by_pair.shape[-2] * self.tables, by_pair.shape[-1])
@@ -95,6 +101,7 @@ class Trace(NamedTuple):
     def task(self, mdp: TabularMDP, batch: tuple[int, ...]) -> tuple[TabularMDP, Array]:
         """The MDP whose states are the rows, and where its trajectories start, [1 or B, rows]."""
         start = plain_array(fixed_weights(mdp, self.returns.weights, batch))
+        mdp = self.returns.penalty.applied(mdp)
         if not self.returns.timed:
             return self.returns.task(mdp), start
         return unrolled(mdp, self.tables), np.pad(start, ((0, 0), (0, (self.tables - 1) * mdp.n_states)))
@@ -104,6 +111,7 @@ class Trace(NamedTuple):
         returns = self.returns
         policies = plain_policies(mdp, pi)
         returns.batch(pi)
+        returns.penalty.check(mdp, policies)
         if transformed(pi):
             raise InputError("a sampled gradient has no forward mode. Use `backward` or `torch.autograd.grad`.")
         if mdp.live:

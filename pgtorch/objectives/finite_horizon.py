@@ -30,6 +30,7 @@ from pgtorch.model.arrays import Numbers, plain_array, shaped
 from pgtorch.model.checks import as_policy, checked, in_form_of, plain_policies
 from pgtorch.model.entropy import entropy_bonus, entropy_weights
 from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.penalty import Penalty
 from pgtorch.model.weights import Weights, check_weights, fixed_weights, is_stationary
 from pgtorch.objectives.chain import add_up, normalised
 from pgtorch.objectives.protocol import Optimum, Returns
@@ -53,22 +54,27 @@ class FiniteHorizon:
     entropy: float = 0
     final_values: Any = None
     timed: bool | None = None
+    kl: float = 0
+    reference: Any = None
 
     def __post_init__(self) -> None:
         vars(self).update(time_limit=check_count("time_limit", self.time_limit, 1, MAX_TIME_LIMIT))
         vars(self).update(gamma=check_number("gamma", self.gamma, 0, 1))
         vars(self).update(entropy=check_number("entropy", self.entropy, 0))
+        penalty = Penalty.of(self.kl, self.reference)
+        vars(self).update(kl=penalty.weight, reference=penalty.reference)
         check_weights(self.weights)
         if is_stationary(self.weights):
             raise InputError("stationary weights belong to the long run, which has no time limit.")
 
     def returns(self) -> Returns:
         limit = {"time_limit": self.time_limit, "final_values": self.final_values, "timed": self.timed}
-        return Returns(self.gamma, self.weights, self.entropy, **limit)
+        return Returns(self.gamma, self.weights, self._temperature, **limit, penalty=self._penalty)
 
     @not_compiled
     @replayed(GRADIENT)
     def __call__(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
+        mdp = self._penalty.applied(mdp, pi)
         pi, weights, final = self._problem(mdp, pi)
 
         def by_definition(pi: Tensor, members: Any = slice(None)) -> Tensor:
@@ -79,7 +85,7 @@ class FiniteHorizon:
         if not self._route(mdp, pi, weights, final).by_kernel:
             return by_definition(pi)
         kernel = Horizon(mdp, self.gamma, self.time_limit, self._tables, weights, final).first_order
-        return shortcut(mdp, pi, self.entropy, kernel, by_definition, axes=3 if self.timed else 2)
+        return shortcut(mdp, pi, self._temperature, kernel, by_definition, axes=3 if self.timed else 2)
 
     def first_values(self, mdp: TabularMDP, pi: Tensor, final: Array | Tensor) -> Tensor:
         """v_0 [B, S] for `pi` [B, T or 1, S, A]."""
@@ -88,7 +94,9 @@ class FiniteHorizon:
     def _backwards(self, mdp: TabularMDP, pi: Tensor, final: Array | Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """q_t and v_t, from the last step to the first."""
         pi, probability = normalised(mdp, pi, mdp.tensors()[0].to(pi.device))
-        bonuses = (entropy_bonus(mdp, self.entropy, pi) if self.entropy else pi.new_zeros(1, self._tables, 1)).unbind(1)
+        bonuses = (
+            entropy_bonus(mdp, self._temperature, pi) if self._temperature else pi.new_zeros(1, self._tables, 1)
+        ).unbind(1)
         tables = pi.unbind(1)
         back_up = self._backup(mdp, probability)
         values = torch.as_tensor(final, device=pi.device).double().expand(len(pi), -1)
@@ -124,21 +132,30 @@ class FiniteHorizon:
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
         """Backward induction."""
+        mdp = self._penalty.applied(mdp)
         self._check_size(mdp, 2 * mdp.n_states * mdp.n_actions)
         allowed = mdp.allowed
         back_up = self._backup(mdp, normalised(mdp, allowed.double(), mdp.tensors()[0].cpu())[1])
         values = torch.as_tensor(self._final(mdp)).cpu().double()
-        weights = entropy_weights(mdp, self.entropy, allowed.double())
+        weights = entropy_weights(mdp, self._temperature, allowed.double())
         tables = []
         for _ in range(self.time_limit):
             q = torch.where(allowed, back_up(values[None])[0], -torch.inf)
             values, actions = q.max(-1)
-            if self.entropy:
-                logits = (q - values[:, None]) / self.entropy
+            if self._temperature:
+                logits = (q - values[:, None]) / self._temperature
                 values = values + weights * logits.logsumexp(-1)
-            tables.append(logits.softmax(-1) if self.entropy else one_hot(actions, mdp.n_actions).double())
+            tables.append(logits.softmax(-1) if self._temperature else one_hot(actions, mdp.n_actions).double())
         start = torch.as_tensor(fixed_weights(mdp, self.weights)).cpu()[0]
         return Optimum.of(start @ values, torch.stack(tables[::-1]))
+
+    @property
+    def _penalty(self) -> Penalty:
+        return Penalty(self.kl, self.reference)
+
+    @property
+    def _temperature(self) -> float:
+        return self.entropy + self.kl
 
     @property
     def _tables(self) -> int:
@@ -172,14 +189,16 @@ class FiniteHorizon:
     @torch.no_grad()
     def _terms(self, mdp: TabularMDP, pi: Tensor) -> tuple[Tensor, Tensor]:
         """The advantages [B, K, S, A] and the occupancy [B, K, S], for K tables."""
-        mdp = mdp.snapshot()
+        mdp = self._penalty.applied(mdp, pi).snapshot()
         pi, weights, final = self._problem(mdp, pi)
         weights, final = plain_array(weights), plain_array(final)
         tables = plain_policies(mdp, pi).unflatten(0, (-1, self._tables))
         tables = tables / tables.sum(-1, True)
         if self._route(mdp, tables).by_kernel:
             horizon = Horizon(mdp, self.gamma, self.time_limit, self._tables, weights, final)
-            _, advantages, occupancy = horizon.terms(tables.numpy(), entropy_bonus(mdp, self.entropy, tables).numpy())
+            _, advantages, occupancy = horizon.terms(
+                tables.numpy(), entropy_bonus(mdp, self._temperature, tables).numpy()
+            )
             return torch.from_numpy(advantages), torch.from_numpy(occupancy)
         q = torch.stack([q for q, _ in self._backwards(mdp, tables, final)][::-1], 1)
         visits = torch.stack(list(self._forwards(mdp, tables, torch.from_numpy(weights))), 1)

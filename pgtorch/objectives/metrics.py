@@ -1,7 +1,8 @@
 """The public objectives. Each checks its arguments, and hands the work to its criterion in `objectives`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -11,6 +12,7 @@ from pgtorch._runtime.dynamo import not_compiled
 from pgtorch.errors import InputError, check_number
 from pgtorch.model.checks import as_policy
 from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.penalty import Penalty
 from pgtorch.model.weights import Weights, check_weights, is_stationary
 from pgtorch.objectives.discounted import Discounted
 from pgtorch.objectives.iteration import following_the_model
@@ -23,6 +25,16 @@ from pgtorch.objectives.total import Total
 class _Metric:
     """An objective with every method of the protocol."""
 
+    entropy: float
+    kl: float
+    reference: Any
+    _penalty: Penalty
+
+    def _check_regularisers(self) -> None:
+        penalty = Penalty.of(self.kl, self.reference)
+        vars(self).update(_penalty=penalty, kl=penalty.weight, reference=penalty.reference)
+        vars(self).update(entropy=check_number("entropy", self.entropy, 0))
+
     @cached_property
     def _criterion(self) -> Discounted | LongRun:
         raise NotImplementedError
@@ -30,59 +42,64 @@ class _Metric:
     @not_compiled
     @replayed(GRADIENT)
     def __call__(self, mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
-        return self._criterion(mdp, as_policy(mdp, pi))
+        return self._criterion(self._penalty.applied(mdp, pi), as_policy(mdp, pi))
 
     @not_compiled
     @replayed(ADVANTAGES)
     def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
-        return self._criterion.advantages(mdp, as_policy(mdp, pi))
+        return self._criterion.advantages(self._penalty.applied(mdp, pi), as_policy(mdp, pi))
 
     @not_compiled
     @replayed(OCCUPANCY)
     def occupancy(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
-        return self._criterion.occupancy(mdp, as_policy(mdp, pi))
+        return self._criterion.occupancy(self._penalty.applied(mdp, pi), as_policy(mdp, pi))
 
     def optimum(self, mdp: TabularMDP) -> Optimum:
+        mdp = self._penalty.applied(mdp)
         with torch.no_grad():
             policy = self._criterion.best_policy(mdp.snapshot())
         policy = following_the_model(mdp, self._criterion, policy)
         return Optimum.of(self._criterion(mdp, policy), policy)
 
     def returns(self) -> Returns:
-        return self._criterion.returns()
+        return replace(self._criterion.returns(), penalty=self._penalty)
 
 
 @dataclass(frozen=True)
 class AverageReward(_Metric):
     """The long-run objective r̄_π = Σ_s d_π(s) r_π(s). Call it as `metric(mdp, pi)`.
 
-    `entropy` = τ adds τ H(π(·|s)) to r_π(s).
+    `entropy` = τ adds τ H(π(·|s)) to r_π(s), and `kl` = β subtracts β KL(π(·|s) ‖ `reference`(·|s)).
     """
 
     entropy: float = 0.0
+    kl: float = 0.0
+    reference: Any = None
 
     def __post_init__(self) -> None:
-        vars(self).update(entropy=check_number("entropy", self.entropy, 0))
+        self._check_regularisers()
 
     @cached_property
     def _criterion(self) -> LongRun:
-        return LongRun(self.entropy)
+        return LongRun(self.entropy + self.kl)
 
 
 @dataclass(frozen=True)
 class AverageValue(_Metric):
     """The discounted objective v̄_π = Σ_s d(s) v_π(s), where `weights` gives d. Call it as `metric(mdp, pi)`.
 
-    `entropy` = τ adds τ H(π(·|s)) to r_π(s).
+    `entropy` = τ adds τ H(π(·|s)) to r_π(s), and `kl` = β subtracts β KL(π(·|s) ‖ `reference`(·|s)).
     """
 
     gamma: float
     weights: Weights = "initial"
     entropy: float = 0.0
+    kl: float = 0.0
+    reference: Any = None
 
     def __post_init__(self) -> None:
         vars(self).update(gamma=check_number("gamma", self.gamma, 0, 1))
-        vars(self).update(entropy=check_number("entropy", self.entropy, 0))
+        self._check_regularisers()
         check_weights(self.weights)
         if is_stationary(self.weights) and self.gamma == 1:
             raise InputError("stationary weights need gamma < 1, as v̄ = r̄ / (1 − gamma). Use the average reward.")
@@ -90,8 +107,8 @@ class AverageValue(_Metric):
     @cached_property
     def _criterion(self) -> Discounted | LongRun:
         if is_stationary(self.weights):
-            return LongRun(self.entropy, scale=1 / (1 - self.gamma))
-        return (Total if self.gamma == 1 else Discounted)(self.gamma, self.weights, self.entropy)
+            return LongRun(self.entropy + self.kl, scale=1 / (1 - self.gamma))
+        return (Total if self.gamma == 1 else Discounted)(self.gamma, self.weights, self.entropy + self.kl)
 
 
 # Making a metric costs a tenth of a small solve, and loops ask for the same one again and again.

@@ -10,7 +10,7 @@ more of the package work with it:
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -20,6 +20,7 @@ from pgtorch._runtime.autograd import differentiated, under_func
 from pgtorch.errors import InputError
 from pgtorch.model.checks import as_policy, check_mdp
 from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.penalty import Penalty
 from pgtorch.model.weights import Weights
 from pgtorch.solver.routes import Route, route_for
 
@@ -31,7 +32,8 @@ class Returns:
     """An objective as a mean over trajectories from S₀ ~ `weights`, in which each step also pays `entropy` · H.
 
     That is Σ_t γᵗ R_{t+1} or, in the `long_run`, `scale` times the reward per step, through restarts. With a
-    `time_limit` the sum stops there and adds the discounted `final_values`, and `pi` may be `timed`.
+    `time_limit` the sum stops there and adds the discounted `final_values`, and `pi` may be `timed`. A KL
+    `penalty` changes the rewards, and its weight is included in `entropy`.
     """
 
     gamma: float = 1.0
@@ -42,6 +44,7 @@ class Returns:
     time_limit: int | None = None
     final_values: Any = None
     timed: bool | None = False  # None if that has not been said
+    penalty: Penalty = field(default_factory=Penalty)
 
     @property
     def effective_horizon(self) -> float:

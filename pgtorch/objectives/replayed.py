@@ -47,6 +47,7 @@ def replayed(wanted: int) -> Callable[[Function], Function]:
 
 def _record(method: Callable[[Tensor], Tensor], wanted: int, mdp: TabularMDP, pi: Tensor, returns: Returns) -> Tensor:
     batch = returns.batch(pi)
+    mdp = returns.penalty.applied(mdp, pi)
     weights = fixed_weights(mdp, returns.weights, batch)
     if mdp.live or isinstance(weights, Tensor) or getattr(returns.final_values, "requires_grad", False):
         refuse_replay("the model, the weights or the final values require grad")
