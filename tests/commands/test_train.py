@@ -36,7 +36,7 @@ class Coin(gymnasium.Env):
 
     def step(self, action):
         assert not hasattr(action, "requires_grad")
-        return 0, float(self.np_random.random() < (0.2, 0.8)[action]), True, False, {}
+        return 0, float(self.np_random.normal() < (-0.8, 0.8)[action]), True, False, {}
 
 gymnasium.register("Coin-v0", Coin)
 """
@@ -188,7 +188,7 @@ def test_it_learns(words):
 def test_a_world_with_no_model_trains_through_its_step(capsys):
     Path("coin.py").write_text(RANDOM_WORLD)
     saved = train("--env coin:Coin-v0 --gradient reinforce --updates 60")
-    assert "draws random numbers" in capsys.readouterr().out
+    assert "normal" in capsys.readouterr().out
     assert saved.policy()[0, 1] > 0.9 and saved.world is None and saved.summary["gap"] is None
     assert np.isnan(saved.history["objective"]).all() and saved.history["env_steps"][-1] == 60 * 64
     assert run("train", "--resume", "run", "--updates", 61) == 0
