@@ -5,7 +5,7 @@ import math
 import random
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
@@ -41,6 +41,9 @@ class BiasCheck:
     confidence: float
     bias: float  # the estimated norm of the mean error, with the noise taken out
     noise: float  # the norm that noise alone gives the mean error: a much smaller bias goes unseen
+    mean: Tensor = field(repr=False, compare=False)  # of the sampled gradients, shaped like `pi`
+    angle: float  # between that mean and the exact gradient, in degrees
+    scale: float  # the mean's projection on the exact gradient, over that gradient
 
     def __bool__(self) -> NoReturn:
         raise TypeError("say which way you mean it: `assert not check_estimator(...).biased`")
@@ -50,7 +53,9 @@ class BiasCheck:
 
     def __str__(self) -> str:
         verdict = f"biased by about {self.bias:.1%}" if self.biased else "no bias found"
-        return f"{verdict} (p = {self.p_value:.2g}, confidence {self.confidence:g}, noise {self.noise:.1%})"
+        is_shown = self.biased and not math.isnan(self.angle)
+        shape = f": turned by {self.angle:.1f} degrees and scaled by {self.scale:.3g}" if is_shown else ""
+        return f"{verdict} (p = {self.p_value:.2g}, confidence {self.confidence:g}, noise {self.noise:.1%}){shape}"
 
 
 def through_softmax(pi: Tensor, by_pi: Tensor) -> Tensor:
@@ -67,7 +72,7 @@ def logit_gradient(function: Callable[[Tensor], Tensor], pi: Tensor) -> Array:
     return through_softmax(pi, by_pi).cpu().double().numpy(force=True)
 
 
-def _as_it_stands(estimator: Estimator) -> Estimator:
+def as_it_stands(estimator: Estimator) -> Estimator:
     """The estimator, copied for each call so that it learns nothing. Copies share worlds and random streams."""
     copied: dict[int, Any] = {}
     try:
@@ -79,7 +84,7 @@ def _as_it_stands(estimator: Estimator) -> Estimator:
     return lambda *arguments, **options: copy.deepcopy(estimator, dict(shared))(*arguments, **options)
 
 
-def _rounding(objective: Callable[[Tensor], Tensor], pi: Tensor, truth: Array) -> float:
+def rounding_in(objective: Callable[[Tensor], Tensor], pi: Tensor, truth: Array) -> float:
     """The error that rounding may leave in a gradient: from the objective's size, and from the last bits of `pi`."""
     eps = torch.finfo(pi.dtype).eps
     jitter = in_form_of(pi, torch.randn(4, *pi.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)))
@@ -114,10 +119,10 @@ def check_estimator(
     pi = (pi.float() if given.is_mps else pi).to(given.device)
     confidence = check_number("confidence", confidence, 0.5, 1)
     generator = generator or torch.Generator().manual_seed(0)
-    estimator = _as_it_stands(estimator)
+    estimator = as_it_stands(estimator)
     check_objective(metric)
     truth = logit_gradient(lambda pi: estimate(exact, mdp, pi, metric, None).objective, pi)
-    rounding = _rounding(partial(metric, mdp), pi, truth)
+    rounding = rounding_in(partial(metric, mdp), pi, truth)
     if expected is not None:
         truth = as_array("expected", shaped("expected", expected, tuple(pi.shape)))
     allowed = check_number("tolerance", tolerance, 0) * norm(truth) + rounding
@@ -138,7 +143,7 @@ def check_estimator(
     for call in range(2 * half):
         latest = error(generator)
         if not np.isfinite(latest).all():
-            return BiasCheck(True, 0.0, confidence, math.inf, math.nan)
+            return BiasCheck(True, 0.0, confidence, math.inf, math.nan, pi * math.nan, math.nan, math.nan)
         if call == half:
             direction = total / (norm(total) or 1)
         if call >= half:
@@ -165,7 +170,18 @@ def check_estimator(
             )
     scale = norm(truth) if norm(truth) > rounding else 1.0
     bias, noise = _bias_and_noise(norm(total) / len(sizes), sizes)
-    return BiasCheck(p_value < 1 - confidence, p_value, confidence, float(bias / scale), float(noise / scale))
+    mean = truth + total.reshape(truth.shape) / len(sizes)
+    shape = angle_and_scale(mean, truth) if norm(truth) > rounding else (math.nan, math.nan)
+    errors = float(bias / scale), float(noise / scale)
+    return BiasCheck(p_value < 1 - confidence, p_value, confidence, *errors, in_form_of(given, mean), *shape)
+
+
+def angle_and_scale(mean: Array, truth: Array) -> tuple[float, float]:
+    """How far `mean` is turned from `truth`, in degrees, and its projection on `truth` as a multiple of that."""
+    direction = truth / norm(truth)
+    along = float((mean * direction).sum())
+    angle = math.degrees(math.atan2(norm(mean - along * direction), along)) if mean.any() else math.nan
+    return angle, along / float(norm(truth))
 
 
 def _bias_and_noise(mean: float, sizes: Array) -> tuple[float, float]:

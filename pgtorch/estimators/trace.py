@@ -33,7 +33,7 @@ from pgtorch.sampling.walks import Credit
 from pgtorch.solver.graph import reaches_several_classes
 
 _NEGLIGIBLE, _LONGEST_DEFAULT, _LONG_RUN_STEPS = 1e-8, 100_000, 1000
-_FIRST_ONLY = "sampling estimates the first derivative only. Use the exact metric for second ones."
+FIRST_ONLY = "sampling estimates the first derivative only. Use the exact metric for second ones."
 
 
 def default_horizon(metric: Objective) -> int:
@@ -178,7 +178,7 @@ class Trace(NamedTuple):
         """
         if self.returns.entropy:
             by_pi = by_pi + tally.visits.sum(-1, True) * entropy_slope(mdp, self.returns.entropy, policies)
-        return with_gradient(pi, tally.value.view(self.returns.batch(pi)), by_pi.reshape(pi.shape), _FIRST_ONLY)
+        return with_gradient(pi, tally.value.view(self.returns.batch(pi)), by_pi.reshape(pi.shape), FIRST_ONLY)
 
 
 def score_gradient(policies: Tensor, credit: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from pgtorch.model.checks import as_policy, in_form_of, plain_policies
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.weights import Weights, fixed_weights, is_stationary
 from pgtorch.objectives.values import stationary_distribution
+from pgtorch.sampling.batches import Request, stand_in
 from pgtorch.sampling.setup import (
     MAX_HORIZON,
     STEP_WORK,
@@ -54,15 +55,19 @@ def sample(
     episodes: int,
     horizon: int,
     start: Weights = "initial",
+    group_size: int = 1,
     generator: Generators = None,
 ) -> Trajectories:
     """Play `episodes` episodes of at most `horizon` steps. `start` is given like the weights of `average_value`.
 
     In `mdp.continuing()` nothing terminates: the next state of a last step is the next episode's first.
+    Each `group_size` episodes in a row share their first state, as the answers to one prompt do.
     """
     pi = as_policy(mdp, pi)
     batch = plain_policies(mdp, pi)
     episodes, horizon = check_count("episodes", episodes), check_count("horizon", horizon, 1, MAX_HORIZON)
+    if episodes % check_count("group_size", group_size):
+        raise InputError(f"episodes must be a multiple of group_size, and {episodes} is no multiple of {group_size}.")
     if (steps := len(batch) * episodes * horizon) > (most := min(_MAX_RECORDED_STEPS, memory_limit() // _STEP_BYTES)):
         raise InputError(f"{steps:,} steps are too many to hold: sample at most {most:,} at a time.")
     if is_stationary(start):
@@ -73,7 +78,7 @@ def sample(
     seen = Seen(mdp.state, mdp.pair % mdp.n_actions, mdp.table.reward, mdp.next_state)
 
     def play(batch: Tensor, seeds: Tensor) -> tuple[Tensor, ...]:
-        walks = prepare_walks(mdp, batch.numpy(), weights, episodes * horizon, seeds)
+        walks = prepare_walks(mdp, batch.numpy(), weights, episodes * horizon, seeds, group_size)
         fields = [np.empty((len(batch), episodes, horizon), kind) for kind in _KINDS]
 
         def task(first: int, stop: int) -> None:
@@ -84,10 +89,14 @@ def sample(
         return tuple(torch.from_numpy(own.view(bool) if own.dtype == np.uint8 else own) for own in fields)
 
     def kernel() -> Kernel:
-        return Kernel(sample_in_replay, (walker_of(mdp, weights, episodes, horizon), seen), STEP_WORK * steps)
+        walker = walker_of(mdp, weights, episodes, horizon, group_size)
+        return Kernel(sample_in_replay, (walker, seen), STEP_WORK * steps)
 
     def in_form(field: Tensor) -> Tensor:
         field = field.view(*pi.shape[:-2], episodes, horizon)
         return in_form_of(pi, field) if field.is_floating_point() else field.to(pi.device)
 
+    if (listed := stand_in.get()) is not None:
+        request = Request(mdp.snapshot(), batch.numpy(), weights, episodes // group_size, group_size, horizon)
+        return Trajectories(*map(in_form, listed(request)))
     return Trajectories(*map(in_form, primitive(play, kernel, batch, draw_seeds(generator, len(batch)))))

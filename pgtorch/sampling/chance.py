@@ -57,7 +57,8 @@ def users_line() -> str:
 
 
 class Chance:
-    def __init__(self) -> None:
+    def __init__(self, most_ways: int = MAX_WAYS) -> None:
+        self.most_ways = most_ways
         self.runs = 0  # so far
         self._script: Sequence[int] = ()
         self._draws: list[_Draw] = []
@@ -85,7 +86,7 @@ class Chance:
     def every_way(self, function: Callable[[], tuple[Hashable, Any]]) -> Ways:
         """The function gives its outcome, and anything else that should be kept with it."""
         self._function = function
-        self._most_runs = self.runs + 2 * MAX_WAYS
+        self._most_runs = self.runs + 2 * self.most_ways
         return self._ways([], 1)
 
     def _run(self, script: Sequence[int], improvise: random.Random | None = None) -> tuple[Hashable, Any] | None:
@@ -108,8 +109,8 @@ class Chance:
         for depth in reversed(range(len(before))):
             if before[depth] == draw and draw not in self._limited and self._have_one_future(script[:depth], script):
                 return {_Again(depth): (1.0, script)}
-        if breadth * draw.width > MAX_WAYS or self.runs > self._most_runs or len(script) > 400:
-            raise Unlistable(f"by {line.rstrip(',')}, its draws can fall in more than {MAX_WAYS:,} ways")
+        if breadth * draw.width > self.most_ways or self.runs > self._most_runs or len(script) > 400:
+            raise Unlistable(f"by {line.rstrip(',')}, its draws can fall in more than {self.most_ways:,} ways")
         ways: Ways = {}
         for option, chance in enumerate(draw.chances):
             if chance > 0:

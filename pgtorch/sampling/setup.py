@@ -37,7 +37,9 @@ def _layout(mdp: TabularMDP) -> tuple[Array, Array]:
     return mdp.table.starts[:: mdp.n_actions].copy(), np.where(mdp.terminated, -1, mdp.next_state)
 
 
-def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int, seeds: Tensor) -> list[Walk]:
+def prepare_walks(
+    mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int, seeds: Tensor, group: int = 1
+) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from `start` [1 or B, S], that will take up to `steps` in all."""
     table = mdp.table
     (first, following) = mdp.derived(_layout)
@@ -48,17 +50,16 @@ def prepare_walks(mdp: TabularMDP, pi: Array, start: Array | Tensor, steps: int,
         outcomes = tables_of(first, pi[member].ravel()[mdp.pair] * table.probability, steps)
         own = starts[member % len(starts)]
         restart = tables_of(states, table.initial) if mdp.restarts else own
-        walks.append(Walk(outcomes, following, own, restart, mdp.restarts, seed))
+        walks.append(Walk(outcomes, following, own, restart, mdp.restarts, seed, group))
     return walks
 
 
-def walker_of(mdp: TabularMDP, start: Array, episodes: int, horizon: int) -> Walker:
+def walker_of(mdp: TabularMDP, start: Array, episodes: int, horizon: int, group: int = 1) -> Walker:
     """For a replay, which plays the same episodes as `prepare_walks` would."""
     if (start != start[0]).any():
         raise CannotReplay("the policies of a batch start from different weights")
-    (walk,) = prepare_walks(
-        mdp, mdp.mask[None].astype(float), start[:1], episodes * horizon, torch.zeros(1, dtype=torch.int64)
-    )
+    any_seed = torch.zeros(1, dtype=torch.int64)
+    (walk,) = prepare_walks(mdp, mdp.mask[None].astype(float), start[:1], episodes * horizon, any_seed, group)
     return Walker(walk, mdp.pair, mdp.table.probability, np.empty(len(mdp.pair)), *pack_space(horizon))
 
 

@@ -24,6 +24,7 @@ class Walk(NamedTuple):
     restart: Tables  # the same, for the start distribution
     restarts: bool
     seed: int
+    group: int = 1  # each so many episodes in a row share their first state
 
 
 class Credit(NamedTuple):
@@ -66,7 +67,7 @@ def first_bits(seed: Any, episode: int) -> np.uint64:
 
 
 @inner_kernel
-def _bits_ahead(stream: int, draws: int) -> np.uint64:
+def _bits_ahead(stream: Any, draws: int) -> np.uint64:
     """64 random bits from that many `draws` on, by wyrand: a counter, multiplied by a variant of itself and folded."""
     position = np.uint64(stream) + np.uint64(draws) * _TICK
     high, low = wide_product(position, position ^ np.uint64(0xE7037ED1A0B428DB))
@@ -106,7 +107,10 @@ def _play_pack(walk: Walk, episode: int, count: int, trail: Array, cursor: Array
     width = count
     for slot in range(count):
         streams[slot] = first_bits(walk.seed, episode + slot)
-        states[slot] = pick(walk.start, 0, draw_bits(streams, slot))
+        bits = draw_bits(streams, slot)
+        if walk.group > 1:  # the draw of the group's first episode
+            bits = _bits_ahead(first_bits(walk.seed, (episode + slot) // walk.group * walk.group), 1)
+        states[slot] = pick(walk.start, 0, bits)
         lengths[slot] = len(trail)
     for t in range(len(trail)):
         outcomes = at(trail, t * TOGETHER)
@@ -228,7 +232,7 @@ def walk_of(walker: Walker, pi: Array, seed: int) -> Walk:
     for o in range(len(walker.pair)):
         weights[o] = at(pi, at(walker.pair, o)[0])[0] * at(walker.probability, o)[0]
     fill_all(walk.outcomes, walker.weights)
-    return Walk(walk.outcomes, walk.following, walk.start, walk.restart, walk.restarts, seed)
+    return Walk(walk.outcomes, walk.following, walk.start, walk.restart, walk.restarts, seed, walk.group)
 
 
 class Seen(NamedTuple):
