@@ -1,0 +1,194 @@
+"""The distribution of an episode's return, by one forward pass over (step, state, return so far).
+
+Which such *nodes* can be reached, and by which outcomes, does not depend on the policy. So that graph is built once,
+and the probability of each node is then a sum of products, which autograd differentiates.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgtorch._runtime.autograd import differentiated, take
+from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.dynamo import not_compiled
+from pgtorch._runtime.recording import refuse_replay
+from pgtorch.errors import InputError
+from pgtorch.model.arrays import plain_array, shaped
+from pgtorch.model.checks import as_policy, checked, in_form_of
+from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.weights import fixed_weights
+from pgtorch.objectives.chain import add_up
+from pgtorch.objectives.protocol import Objective, Returns, returns_of
+
+#: Returns are equal if they differ by less than this share of the terms that were added up in them.
+ROUNDING = 1e-13
+MAX_RETURNS, _MAX_LINKS, _MAX_STEPS = 100_000, 5_000_000, 10_000
+_MOST_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The `returns` [K] that some policy can earn, ascending, and their `probabilities` [..., K]."""
+
+    returns: Tensor
+    probabilities: Tensor
+    lengths: Tensor | None = None  # [K], if they were asked for
+
+
+class Layer(NamedTuple):
+    """One step. Each link leads from a node of the layer before, by an outcome, to one of `size` nodes."""
+
+    source: Array
+    outcome: Array
+    target: Array
+    size: int
+    ends: Array  # the nodes at which the episode is over
+
+
+class Graph(NamedTuple):
+    """The first nodes are the `starts`. The other arrays have an entry for each layer's `ends` in turn."""
+
+    starts: Array
+    layers: list[Layer]
+    origin: Array  # which start it came from, if those are kept apart
+    returns: Array
+    sizes: Array  # of the terms of the return
+    lengths: Array
+    is_cut: Array
+
+    def classes(self, lengths: bool) -> tuple[Array, Array]:
+        """The class of each end, by its origin, return and perhaps length, and an end that stands for each class."""
+        labels, _ = _merged(self.origin, self.returns, self.sizes)
+        keys = labels * (len(self.layers) + 1) + self.lengths * lengths
+        _, chosen, labels = np.unique(keys, return_index=True, return_inverse=True)
+        return labels, chosen
+
+
+def _longest_episodes(mdp: TabularMDP) -> Array:
+    lengths, goes_on = np.ones(mdp.n_states), np.ones(mdp.n_states + 1, bool)
+    goes_on[-1] = False
+    for _ in range(_MAX_STEPS):
+        goes_on, before = np.bincount(mdp.state, goes_on[mdp.head], len(goes_on)) > 0, goes_on
+        if np.array_equal(goes_on, before):
+            break
+        lengths += goes_on[:-1]
+    return np.where(goes_on[:-1], np.inf, lengths)
+
+
+def longest_episode(mdp: TabularMDP, weights: Array) -> float:
+    """The most steps that an episode can take under any policy, or infinity."""
+    return np.inf if mdp.restarts else float(mdp.derived(_longest_episodes)[weights.any(0)].max())
+
+
+def _merged(keys: Array, returns: Array, sizes: Array) -> tuple[Array, Array]:
+    """Labels that count up by key and then by return, and for each label an entry that has it."""
+    order = np.lexsort((returns, keys))
+    tolerance = ROUNDING * np.maximum(sizes[order][1:], sizes[order][:-1])
+    is_new = np.r_[True, (np.diff(keys[order]) != 0) | (np.diff(returns[order]) > tolerance)]
+    labels = np.empty(len(keys), np.int64)
+    labels[order] = is_new.cumsum() - 1
+    return labels, order[is_new]
+
+
+def graph_of(mdp: TabularMDP, returns: Returns, steps: int, starts: Array, apart: bool, extra: Array | None) -> Graph:
+    """Its outcomes are those of `mdp.outcomes`, and each also pays any `extra` [S, A]."""
+    final = np.zeros(mdp.n_states)
+    if returns.final_values is not None and steps == returns.time_limit:
+        final = plain_array(shaped("final_values", returns.final_values, final.shape))
+    known = mdp.snapshot().derived(_known)
+    key = returns.gamma, steps, apart, mdp.restarts, starts.tobytes(), final.tobytes(), extra is None or extra.tobytes()
+    if key not in known:
+        if len(known) >= _MOST_KEPT:
+            known.clear()
+        known[key] = _build(mdp, returns.gamma, steps, starts, apart, final, extra)
+    return known[key]
+
+
+def _known(mdp: TabularMDP) -> dict[Any, Graph]:
+    return {}
+
+
+def _build(mdp: TabularMDP, gamma: float, steps: int, starts: Array, apart: bool, final: Array, extra: Any) -> Graph:
+    from_state, action, _, next_state, reward, terminated, *_ = (c.numpy(force=True) for c in mdp.outcomes)
+    reward = reward if extra is None else reward + extra[from_state, action]
+    over, cut = mdp.n_states, mdp.n_states + 1  # the states of an episode that has ended
+    first_outcome = np.searchsorted(from_state, np.arange(cut + 2))
+    state, origin = starts, np.arange(len(starts)) * apart
+    so_far = sizes = np.zeros(len(starts))
+    layers: list[Layer] = []
+    ended = []
+    links = 0
+    while len(layers) < steps and (state < over).any():
+        counts = np.diff(first_outcome)[state]
+        links += counts.sum()
+        if links > _MAX_LINKS or len(layers) == _MAX_STEPS:
+            raise _too_many(f"{len(state):,} pairs of a state and a return are possible after {len(layers):,} steps")
+        source = np.repeat(np.arange(len(state)), counts)
+        outcome = np.arange(len(source)) + (first_outcome[state] - counts.cumsum() + counts)[source]
+        paid = gamma ** len(layers) * reward[outcome]
+        state = np.where(terminated[outcome], over, next_state[outcome])
+        if len(layers) + 1 == steps:
+            paid = paid + gamma**steps * np.append(final, 0.0)[state]
+            state = np.where(state == over, over, cut)
+        origin, so_far, sizes = origin[source], so_far[source] + paid, sizes[source] + np.abs(paid)
+        target, chosen = _merged(origin * (cut + 1) + state, so_far, sizes)
+        state, origin, so_far, sizes = state[chosen], origin[chosen], so_far[chosen], sizes[chosen]
+        if len(state) > MAX_RETURNS and (count := len(np.unique(so_far))) > MAX_RETURNS:
+            raise _too_many(f"{count:,} different returns are possible after {len(layers) + 1:,} steps")
+        ends = np.flatnonzero(state >= over)
+        layers.append(Layer(source, outcome, target, len(state), ends))
+        ended.append((origin[ends], so_far[ends], sizes[ends], np.full(len(ends), len(layers)), state[ends] == cut))
+    return Graph(starts, layers, *map(np.concatenate, zip(*ended, strict=True)))
+
+
+def _too_many(finding: str) -> InputError:
+    return InputError(
+        f"there are too many distinct returns to list: {finding}. Use fewer steps, or gamma = 1 with rewards that "
+        "are multiples of one number."
+    )
+
+
+def outcome_chances(mdp: TabularMDP, pi: Tensor) -> tuple[Tensor, Array]:
+    """π(a|s) p(outcome | s, a) [..., outcomes] for `mdp.outcomes`, and the pair of each."""
+    outcomes = mdp.outcomes
+    pair = (outcomes.state * mdp.n_actions + outcomes.action).numpy()
+    probability = outcomes.probability.to(pi.device)
+    probability = probability / take(add_up(probability, pair, mdp.mask.size), pair)
+    return take((pi / pi.sum(-1, True)).flatten(-2), pair) * probability, pair
+
+
+@not_compiled
+def return_distribution(mdp: TabularMDP, pi: Tensor, metric: Objective, *, lengths: bool = False) -> Distribution:
+    """The exact distribution of the return whose mean is `metric`, differentiable by `pi`."""
+    pi, returns = as_policy(mdp, pi), returns_of(metric)
+    refuse_replay("`return_distribution` has no kernel")
+    if returns.long_run:
+        raise InputError("the long run has no episodes whose returns could be listed. Use FiniteHorizon.")
+    if returns.entropy:
+        raise InputError("with an entropy bonus or a KL penalty the returns would depend on pi. Leave those out.")
+    paid = mdp.tensors()[1], returns.final_values
+    if any(isinstance(part, Tensor) and differentiated(part) for part in paid):
+        raise InputError("a distribution of returns has no derivative by the rewards or final values. Detach them.")
+    batch = returns.batch(pi)
+    weights = fixed_weights(mdp, returns.weights, batch)
+    possible = np.ones(weights.shape) if isinstance(weights, Tensor) else weights
+    steps = min(returns.time_limit or np.inf, longest_episode(mdp, possible), np.inf if returns.gamma or lengths else 1)
+    if steps == np.inf:
+        raise InputError("episodes can go on for ever here, so give the metric a time limit: use FiniteHorizon.")
+    graph = graph_of(mdp, returns, int(steps), np.flatnonzero(possible.any(0)), False, None)
+
+    tables = checked(mdp, pi).unflatten(0, (-1, pi.shape[-3] if returns.timed else 1))
+    chances = outcome_chances(mdp, tables)[0].unbind(1)
+    mass = take(torch.as_tensor(weights, device=tables.device), graph.starts).expand(len(tables), -1)
+    ended = []
+    for t, layer in enumerate(graph.layers):
+        flows = take(mass, layer.source) * take(chances[t % len(chances)], layer.outcome)
+        mass = add_up(flows, layer.target, layer.size)
+        ended.append(take(mass, layer.ends))
+    labels, chosen = graph.classes(lengths)
+    probabilities = add_up(torch.cat(ended, -1), labels, len(chosen)).reshape(*batch, len(chosen))
+    steps_taken = torch.tensor(graph.lengths[chosen], device=pi.device) if lengths else None
+    return Distribution(in_form_of(pi, graph.returns[chosen]), in_form_of(pi, probabilities), steps_taken)
