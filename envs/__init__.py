@@ -12,5 +12,6 @@ for _name, _entry_point in {
     "Gambler": "classic:gambler",
     "Inventory": "classic:inventory",
     "Garnet": "classic:garnet",
+    "Tokens": "tokens:tokens",
 }.items():
     gymnasium.register(f"pgtorch/{_name}-v0", f"pgtorch.envs.{_entry_point}")

@@ -1,12 +1,14 @@
 # The public names. `__init__.py` reads this list, and loads each on first use.
 from pgtorch.agents.estimators.actor_critic import ActorCritic as ActorCritic
 from pgtorch.agents.estimators.env_reinforce import EnvReinforce as EnvReinforce
+from pgtorch.agents.estimators.grpo import GRPO as GRPO
 from pgtorch.agents.estimators.reinforce import Reinforce as Reinforce
 from pgtorch.agents.loop import ascend as ascend
 from pgtorch.agents.updates.natural import NaturalGradient as NaturalGradient
 from pgtorch.agents.updates.own_rule import CompiledUpdate as CompiledUpdate
 from pgtorch.agents.updates.ppo import PPO as PPO
 from pgtorch.analysis.bias import check_estimator as check_estimator
+from pgtorch.analysis.listing import estimator_moments as estimator_moments
 from pgtorch.analysis.moments import actor_critic_moments as actor_critic_moments
 from pgtorch.analysis.moments import reinforce_moments as reinforce_moments
 from pgtorch.analysis.td import td_fixed_point as td_fixed_point
@@ -27,6 +29,7 @@ from pgtorch.model.mdp import TabularMDP as TabularMDP
 from pgtorch.model.policies import LinearSoftmaxPolicy as LinearSoftmaxPolicy
 from pgtorch.model.policies import MLPPolicy as MLPPolicy
 from pgtorch.model.policies import SoftmaxPolicy as SoftmaxPolicy
+from pgtorch.objectives.distribution import return_distribution as return_distribution
 from pgtorch.objectives.finite_horizon import FiniteHorizon as FiniteHorizon
 from pgtorch.objectives.metrics import AverageReward as AverageReward
 from pgtorch.objectives.metrics import AverageValue as AverageValue

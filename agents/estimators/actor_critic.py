@@ -51,6 +51,7 @@ class Samples:
     actions: Tensor
     advantages: Tensor
     weights: Tensor
+    with_bonus: bool = False  # whether the advantages alone carry the gradient of the entropy bonus and KL penalty
 
 
 @dataclass
@@ -147,7 +148,8 @@ class ActorCritic:
             tally, own = self._learn(member, steps, start, policies[index], ratios[index], trace)
             tallies.append([part[None] for part in tally])
             samples.append([own.states + index * len(bonus), own.actions, own.advantages, own.weights])
-        self._samples = Samples(*_joined(samples))
+        states, actions, advantages, weights = _joined(samples)
+        self._samples = Samples(states, actions, advantages, weights)
         tally = Tally(*_joined(tallies))
         by_pi = score_gradient(policies, tally.returns)
         self._latest = tally, pi.detach(), by_pi

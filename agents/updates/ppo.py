@@ -58,7 +58,7 @@ class PPO:
             adam = self._adam_for(trainable(policy))
         old = _rows(record.pi)
         terms = self._terms(record, old)
-        entropy = returns_or_plain(record.metric).entropy
+        entropy = 0 if getattr(record.samples, "with_bonus", False) else returns_or_plain(record.metric).entropy
         visits = sums_at(terms.pairs, terms.weights, old.numel()).view_as(old).sum(-1)
         divisor = old.clamp(min=NEGLIGIBLE)
         for losses, gains in self._minibatches(record, terms, old.shape):

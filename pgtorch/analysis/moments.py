@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.analysis.scores import ModuleScores, TableScores
+from pgtorch.analysis.scores import scores_of
 from pgtorch.analysis.variance import Process, Recursion
 from pgtorch.errors import InputError
 from pgtorch.estimators.actor_critic import GAE_DECAY, Critic, behaviour_of, gae_trace, values_at_the_cut
@@ -23,7 +23,7 @@ from pgtorch.estimators.trace import Trace, broadcast
 from pgtorch.model.checks import as_policy, in_form_of, one_policy
 from pgtorch.model.entropy import entropy_bonus, entropy_slope
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.model.policies import is_table, joined, trainable
+from pgtorch.model.policies import joined, trainable
 from pgtorch.objectives.metrics import AverageValue
 from pgtorch.objectives.protocol import Objective, advantages
 from pgtorch.objectives.values import chain_of, discounted_occupancy, policy_transitions, stationary_distribution
@@ -121,9 +121,7 @@ class _Case:
         (self.acting,), (self.ratios,) = map(Tensor.numpy, behaviour_of(mdp, table, behavior, trace))
         self.mdp = mdp
         self.center = float(broadcast("center", center, ())) if returns.long_run else 0.0
-        rows = self.pi.numpy()
-        by_parameters = is_module and not is_table(policy)
-        self.scores = ModuleScores(rows, policy) if by_parameters else TableScores(rows, table.shape)
+        self.scores = scores_of(policy, self.pi, table.shape)
         self.shape = joined(trainable(policy)).shape if is_module else table.shape
 
     def moments(self, critic: Critic, baseline: Array) -> Moments:

@@ -2,6 +2,7 @@
 
 import copy
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.bias import through_softmax
 from pgtorch.errors import InputError
-from pgtorch.model.policies import joined, trainable
+from pgtorch.model.policies import is_table, joined, trainable
 
 _MAX_ENTRIES = 2**27
 
@@ -19,6 +20,10 @@ def _of_others(rows: Array) -> Array:
     """For each entry, the sum of the others in its row, with nothing subtracted."""
     padded = np.pad(rows, ((0, 0), (1, 1)))
     return np.asarray(padded.cumsum(-1)[:, :-2] + padded[:, ::-1].cumsum(-1)[:, ::-1][:, 2:])
+
+
+def _by_row_and_pair(weights: Array, pairs: Array, rows: Array, n_rows: int, n_pairs: int) -> Array:
+    return np.bincount(rows * n_pairs + pairs, weights, n_rows * n_pairs).reshape(n_rows, n_pairs)
 
 
 class TableScores:
@@ -43,6 +48,12 @@ class TableScores:
         vectors = np.zeros((n, *self.pi.shape))
         vectors[np.arange(n), np.arange(n)] = self.gradient(worth).numpy().reshape(self.pi.shape)
         return vectors.reshape(n, -1)
+
+    def sums(self, weights: Array, pairs: Array, rows: Array, count: int) -> Array:
+        """Σ weight · ψ(pair) for each of `count` rows, [count, size]."""
+        by_pair = _by_row_and_pair(weights, pairs, rows, count, self.pi.size).reshape(-1, self.pi.shape[1])
+        others = _of_others(by_pair).reshape(count, *self.pi.shape)
+        return np.reshape(by_pair.reshape(others.shape) * _of_others(self.pi) - others * self.pi, (count, -1))
 
     def dot(self, vectors: Array, pairs: Array, rows: Array) -> Array:
         """ψ(pair) · vectors[row] for each of these pairs and rows."""
@@ -104,9 +115,18 @@ class ModuleScores(TableScores):
     def by_state(self, worth: Array) -> Array:
         return np.asarray(np.einsum("sa,sap->sp", self.pi * worth, self._scores.reshape(*self.pi.shape, -1)))
 
+    def sums(self, weights: Array, pairs: Array, rows: Array, count: int) -> Array:
+        return np.asarray(_by_row_and_pair(weights, pairs, rows, count, self.pi.size) @ self._scores)
+
     def dot(self, vectors: Array, pairs: Array, rows: Array) -> Array:
         return np.asarray((self._scores @ vectors.T)[pairs, rows])
 
     @cached_property
     def squares(self) -> Array:
         return np.asarray(np.square(self._scores).sum(-1))
+
+
+def scores_of(policy: Any, pi: Tensor, shape: tuple[int, ...]) -> TableScores:
+    """For `policy`, a module or a table of this `shape`, whose rows are `pi`."""
+    by_parameters = isinstance(policy, nn.Module) and not is_table(policy)
+    return ModuleScores(pi.numpy(), policy) if by_parameters else TableScores(pi.numpy(), shape)
