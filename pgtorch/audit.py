@@ -12,12 +12,12 @@ from pgtorch.commands.cli import announcing_compilation, command, given_flags, l
 from pgtorch.errors import InputError
 from pgtorch.experiments.settings import Pairs, Settings
 
-_WORLD = ("env", "env_kwargs", "gamma", "weights", "init_scale")
+_WORLD = ("env", "env_kwargs", "gamma", "weights", "init_scale", "kl")
 
 
 @dataclass(frozen=True)
 class Options:
-    """Measure REINFORCE's variants, or actor-critic, against the exact gradient, in a world or at a saved run."""
+    """Measure variants of REINFORCE, actor-critic or GRPO against the exact gradient, in a world or at a saved run."""
 
     run: tyro.conf.Positional[Path | None] = None
     """A run's folder: audit its latest policy, in its world."""
@@ -31,15 +31,19 @@ class Options:
     """The states that the average value averages over."""
     init_scale: float = 0.0
     """The standard deviation of the policy's logits; 0 is the uniform policy."""
-    gradient: Literal["reinforce", "actor-critic"] | None = None
-    """The estimator: by default a run's own, and otherwise reinforce."""
+    gradient: Literal["reinforce", "actor-critic", "grpo", "rloo"] | None = None
+    """The estimator: by default a run's own, and otherwise reinforce. With no --env, grpo is audited on
+    pgtorch/Tokens-v0 with --gamma 1 and --init-scale 1."""
+    kl: float = 0.1
+    """For grpo, the weight of the KL penalty whose three forms are compared."""
     critic: Literal["linear", "zero", "true"] = "linear"
     """Actor-critic's critic where no run brings one; linear is where TD(0) settles on the world's features."""
     episodes: int | None = None
     """For reinforce, those sampled for each variant (10,000). For actor-critic, those to find the best lambda for (64,
-    or a run's own)."""
+    or a run's own). For grpo, those of one update."""
     horizon: int | None = None
-    """The horizon of the estimator that is cut short; by default 1 / (1 - gamma), and at most 100."""
+    """The horizon of the estimator that is cut short; by default 1 / (1 - gamma), and at most 100. For
+    grpo, the objective's time limit."""
     trace_decays: tuple[float, ...] = ()
     """Actor-critic's lambdas, or the traces of reinforce for the average reward. By default, a range of each."""
     seed: int = 0

@@ -13,8 +13,9 @@ from torch import Tensor
 from pgtorch.analysis.audit import BATCHES, Finding, Sampled, examine, variants
 from pgtorch.analysis.moments import check_size
 from pgtorch.commands.cli import say, table
+from pgtorch.commands.group_audit import audit_groups
 from pgtorch.commands.lambda_audit import LAMBDAS, audit_lambdas, describe, own_subject, subject_with
-from pgtorch.envs.readers.sources import open_world
+from pgtorch.envs.readers.sources import World, open_world
 from pgtorch.errors import InputError, check_count, check_number, printable
 from pgtorch.experiments.parts import build, part_of, seeded
 from pgtorch.experiments.saved import trained_policy
@@ -25,6 +26,8 @@ from pgtorch.model.policies import SoftmaxPolicy
 from pgtorch.objectives.metrics import AverageValue
 
 _TRACES = (0.5, 0.9, 0.97, 0.99, 0.999)
+_FOR_GROUPS = {"env": "pgtorch/Tokens-v0", "gamma": 1, "init_scale": 1}  # where the KL terms differ
+_KL = 0.1
 _HEADER = ["", "horizon", "bias", "sampled", "H=∞", "angle", "sampled", "variance", "sampled", "episodes"]
 _KEY = """\
 bias      the norm of the mean error, over the gradient's norm; H=∞ is the same with no horizon
@@ -49,7 +52,8 @@ def audit(
     traces = tuple(check_number("a trace decay", trace, 0, 1) for trace in traces)
     episodes = None if episodes is None else check_count("episodes", episodes)
     if run is None:
-        settings = Settings().changed(changes)
+        is_grouped = part_of(Settings(gradient=gradient or "reinforce"), "gradient").audit == "groups"
+        settings = Settings().changed((_FOR_GROUPS if is_grouped and "env" not in changes else {}) | changes)
         world = open_world(settings.env, settings.env_kwargs, settings.reset_options)
         mdp = world.mdp
         note = world.note
@@ -65,6 +69,10 @@ def audit(
         raise InputError(f"{note} An audit needs the exact gradient.")
     check_size(mdp.n_states)
     kind = part_of(replace(settings, gradient=gradient or settings.gradient), "gradient").audit
+    if kind == "groups":
+        return _audit_groups(mdp, pi, settings, gradient, episodes, short, where, out, is_run=run is not None)
+    if "kl" in changes:
+        raise InputError("--kl belongs to the audit of --gradient grpo.")
     if run and kind and gradient in (None, settings.gradient) and not part_of(settings, "metric").is_own:
         own = own_subject(run, replace(saved, config=settings))
         count = episodes or settings.episodes
@@ -84,6 +92,27 @@ def audit(
         return audit_lambdas(subject, traces or LAMBDAS, episodes or Settings.episodes, title, out)
     episodes = BATCHES * math.ceil((episodes or 10_000) / BATCHES)
     _audit_variants(mdp, pi, value, settings, where, episodes, short, traces or _TRACES, out, is_run=run is not None)
+
+
+def _audit_groups(
+    mdp: TabularMDP,
+    pi: Tensor,
+    settings: Settings,
+    gradient: str | None,
+    episodes: int | None,
+    limit: int | None,
+    where: str,
+    out: Path,
+    is_run: bool,
+) -> None:
+    is_own = is_run and gradient in (None, settings.gradient) and not part_of(settings, "metric").is_own
+    changes = {"gradient": gradient, "episodes": episodes, "time_limit": limit}
+    settings = settings.overridden({name: value for name, value in changes.items() if value} | {"metric": "value"})
+    own = build(replace(settings, sampler="auto"), "gradient", World.of(mdp, {}))
+    plain, penalised = (build(replace(settings, kl=kl), "metric") for kl in (0, settings.kl or _KL))
+    title = f"{settings.env} at {where}, gamma {settings.gamma:.12g}"
+    title += f", {settings.time_limit:,} steps" if settings.time_limit else ""
+    audit_groups(mdp, pi, plain, penalised, own, build(settings, "metric") if is_own else None, title, out)
 
 
 def _audit_variants(

@@ -163,8 +163,10 @@ def evaluate(run: Path, episodes: int, horizon: int | None, seed: int, gif: Path
     rows = (_long_run_rows if trial.long_run else _episode_rows)(trial, settings, notes)
     if ":" in settings.metric:
         notes.append(f"The run's own objective, {settings.metric}, may not be what the environment pays.")
-    elif settings.entropy:
-        notes.append("The run's objective includes an entropy bonus, which the environment does not pay.")
+    elif settings.entropy or settings.kl:
+        notes.append(
+            "The run's objective includes an entropy bonus or a KL penalty, which the environment does not pay."
+        )
     say("\n".join(["", table(["", "sampled (95% interval)", "exact"], rows), "", *notes]).rstrip())
     if gif is not None:
         say(f"Saved {gif}")

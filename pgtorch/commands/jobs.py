@@ -19,6 +19,7 @@ from pgtorch.experiments.overriding import with_own_defaults
 from pgtorch.experiments.parts import build, resolve
 from pgtorch.experiments.plugins import code_digest
 from pgtorch.experiments.records import folder
+from pgtorch.experiments.reference import with_reference
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world
 from pgtorch.experiments.settings import Settings
@@ -44,7 +45,7 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
             world = open_world(asked.env, asked.env_kwargs, asked.reset_options)
             if world.env_kwargs != asked.env_kwargs:
                 raise InputError("map_name=None would draw another map for each run. Give the map as desc.")
-            asked = with_own_defaults(asked, combination.asked)
+            asked = with_reference(with_own_defaults(asked, combination.asked), world, combination.seeds)
             try:
                 dry_run(asked, world, len(combination.seeds))
             except InputError:

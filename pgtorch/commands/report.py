@@ -29,7 +29,9 @@ _MAX_ROWS, _MAX_COLUMNS, _LINE = 32, 40, 110
 
 def metric_name(settings: Settings) -> str:
     if describe := part_of(settings, "metric").describe:
-        return describe(settings) + (f" with entropy {settings.entropy:g}" if settings.entropy else "")
+        weights = {"entropy": settings.entropy, "KL penalty": settings.kl}
+        terms = " and ".join(f"{name} {weight:g}" for name, weight in weights.items() if weight)
+        return describe(settings) + (f" with {terms}" if terms else "")
     takes_gamma = plugins.accepted(plugins.load(settings.metric), gamma=settings.gamma)
     if takes_gamma and settings.metric_kwargs.get("gamma", settings.gamma) == settings.gamma:
         return f"objective {settings.metric} (gamma {settings.gamma:.12g})"
@@ -132,7 +134,7 @@ def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
     else:
         digits = _digits(summaries[0]["optimum"])
         lines.append(result("objective", digits))
-        lines.append(result("optimum", digits, "  (regularised)" if settings.entropy else ""))
+        lines.append(result("optimum", digits, "  (regularised)" if settings.entropy or settings.kl else ""))
         if settings.time_limit and not part_of(settings, "policy").is_timed:
             lines.append(result("gap", ".2e", "  (a bound: the optimum is that of a policy that knows the step)"))
         else:

@@ -14,9 +14,12 @@ from pgtorch.errors import InputError
 from pgtorch.experiments.overriding import with_new_defaults, with_own_defaults
 from pgtorch.experiments.parts import steps_env
 from pgtorch.experiments.records import folder
+from pgtorch.experiments.reference import with_reference
 from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world, world_of
 from pgtorch.experiments.settings import EXTERNAL, Settings, read_settings, read_toml
+
+_NEWER = ("reset_options", "kl")  # settings that a stored run may lack
 
 
 def _world(settings: Settings, flags: dict[str, Any], config: Path | None) -> World:
@@ -33,7 +36,7 @@ def _with_defaults(settings: Settings, flags: dict[str, Any], config: Path | Non
         return with_own_defaults(settings, flags)
     keys = {key.replace("-", "_") for key in read_toml(config)}
     # A run's config.toml lists every setting, whether or not it was asked for.
-    is_resolved = all(name in keys or name.endswith(("_kwargs", "_options")) for name in Settings().stored())
+    is_resolved = all(name in keys or name.endswith("_kwargs") or name in _NEWER for name in Settings().stored())
     asked = set(flags) if is_resolved else keys.union(flags)
     settings = with_own_defaults(settings, asked, keys)
     return with_new_defaults(settings, read_settings(config), flags, is_resolved, world)
@@ -45,6 +48,7 @@ def start(settings: Settings, flags: dict[str, Any], config: Path | None, out: P
         folder.check_unused(out)
     world = _world(settings, flags, config)
     settings = _with_defaults(settings, flags, config, world)
+    settings = with_reference(settings, world, range(settings.seed, settings.seed + (seeds or 1)))
     settings = dry_run(settings, world, seeds or 1)
     best = best_value(settings, world)
     try:

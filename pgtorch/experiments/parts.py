@@ -14,6 +14,7 @@ from torch import nn
 from pgtorch._runtime.memory import memory_limit
 from pgtorch.agents.estimators.actor_critic import ActorCritic
 from pgtorch.agents.estimators.env_reinforce import EnvReinforce
+from pgtorch.agents.estimators.grpo import GRPO, RLOO
 from pgtorch.agents.estimators.reinforce import Reinforce
 from pgtorch.agents.learner import Learner
 from pgtorch.agents.loop import adam_defaults, check_parts
@@ -31,7 +32,7 @@ from pgtorch.objectives.finite_horizon import FiniteHorizon
 from pgtorch.objectives.metrics import AverageReward, AverageValue
 from pgtorch.objectives.protocol import Objective, knows, returns_or_plain
 
-_OF_OBJECTIVE = ("gamma", "weights", "entropy", "time_limit")
+_OF_OBJECTIVE = ("gamma", "weights", "entropy", "kl", "time_limit")
 _SAMPLING = ("episodes", "horizon", "trace_decay")
 #: The settings that a user's part gets, if it has parameters of those names.
 OFFERED = {"metric": _OF_OBJECTIVE, "policy": ("init_scale",), "gradient": _SAMPLING}
@@ -51,6 +52,7 @@ class Part(NamedTuple):
     load: Callable[[dict[str, Any]], nn.Module] | None = None  # from its state_dict
     # An estimator's:
     is_exact: bool = False
+    gives_advantages: bool = True
     audit: str = ""  # how `audit` examines it: by "variants", "lambdas" or "groups"
     # An optimiser's:
     defaults: Callable[[nn.Module, Objective, bool], dict[str, Any]] = lambda policy, metric, is_exact: {}
@@ -80,17 +82,18 @@ def _timed(settings: Settings, world: World, generator: torch.Generator) -> nn.M
     return policy
 
 
-def _value(settings: Settings) -> Objective:
+def _value(settings: Settings, reference: Any = None) -> Objective:
+    shared = settings.gamma, settings.weights, settings.entropy
     if settings.time_limit is None:
-        return AverageValue(settings.gamma, settings.weights, settings.entropy)
+        return AverageValue(*shared, settings.kl, reference)
     timed = part_of(settings, "policy").is_timed or None
-    return FiniteHorizon(settings.time_limit, settings.gamma, settings.weights, settings.entropy, timed=timed)
+    return FiniteHorizon(settings.time_limit, *shared, timed=timed, kl=settings.kl, reference=reference)
 
 
-def _reward(settings: Settings) -> Objective:
+def _reward(settings: Settings, reference: Any = None) -> Objective:
     if settings.time_limit is not None:
         raise InputError("the long run has no time_limit. Use the metric value, with gamma = 1 for a total")
-    return AverageReward(settings.entropy)
+    return AverageReward(settings.entropy, settings.kl, reference)
 
 
 def _describe_value(settings: Settings) -> str:
@@ -138,6 +141,19 @@ def _actor_critic(settings: Settings, world: World, **kwargs: Any) -> ActorCriti
     return ActorCritic(settings.episodes, settings.horizon, settings.trace_decay, make_env=make_env, **kwargs)
 
 
+def _grpo(settings: Settings, world: World, **kwargs: Any) -> GRPO:
+    if world.mdp is None or settings.sampler == "env":
+        raise InputError("it samples its groups from a model. Through env.step, use reinforce or actor-critic")
+    estimator = GRPO(horizon=settings.horizon, **kwargs)
+    if "groups" in kwargs or settings.episodes % estimator.group_size:
+        raise InputError(f"episodes sets the groups, so it must be a multiple of group_size, {estimator.group_size}")
+    return replace(estimator, groups=settings.episodes // estimator.group_size)
+
+
+def _rloo(settings: Settings, world: World, **kwargs: Any) -> GRPO:
+    return _grpo(settings, world, **RLOO | kwargs)
+
+
 def _ppo_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[str, Any]:
     return {"lr": 0.02 if is_table(policy) else 0.001 if isinstance(policy, MLPPolicy) else 0.01}
 
@@ -182,6 +198,8 @@ PARTS: dict[str, dict[str, Part]] = {
         "exact": Part(lambda settings, world: exact, is_exact=True),
         "reinforce": Part(_reinforce, audit="variants"),
         "actor-critic": Part(_actor_critic, audit="lambdas"),
+        "grpo": Part(_grpo, audit="groups", gives_advantages=False),
+        "rloo": Part(_rloo, audit="groups", gives_advantages=False),
     },
     "optimizer": {
         "adam": Part(_adam, defaults=_adam_defaults, can_stall=True),
@@ -292,7 +310,7 @@ def optimizer_of(settings: Settings, world: World) -> str:
     if not is_table(policy) or not knows(metric, "advantages"):
         return "adam"
     if not part_of(settings, "gradient").is_own:
-        return "natural"
+        return "natural" if part_of(settings, "gradient").gives_advantages else "adam"
     trial = estimate(build(settings, "gradient", world), world.mdp, policy(), metric, seeded(settings.seed))
     return "adam" if trial.advantages is None else "natural"
 

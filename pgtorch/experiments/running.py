@@ -39,7 +39,7 @@ class Progress(NamedTuple):
 def dry_run(settings: Settings, world: World, seeds: int) -> Settings:
     """Resolve the settings and try one update, so that bad input fails before any folder exists."""
     settings = resolve(settings, world)
-    if world.barren and ":" not in settings.metric and not settings.entropy:
+    if world.barren and ":" not in settings.metric and not settings.entropy and not settings.kl:
         raise InputError(world.barren)
     folder.config_text(settings)
     learner = build_learner(settings, world)

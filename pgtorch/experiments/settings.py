@@ -80,6 +80,10 @@ class Settings:
     """Count only this many steps of the average value, as a Gymnasium time limit does. By default there is none."""
     entropy: float = 0.0
     """The weight of an entropy bonus. The gap is then measured to the regularised optimum."""
+    kl: float = 0.0
+    """The weight of a penalty on each step's KL divergence from a reference policy, which is the run's first policy."""
+    reference: str | None = None
+    """The folder of a run whose latest policy is that reference instead."""
     policy: str = "table"
     """table (a logit for each state and action), timed (a table for each step of --time-limit), linear (in
     features), mlp, or your own module:name."""
@@ -88,10 +92,12 @@ class Settings:
     init_scale: float = 0.0
     """The standard deviation of the first logits; 0 starts from the uniform policy."""
     gradient: str = "exact"
-    """Where the gradient comes from: exact, reinforce, actor-critic, or your own module:name."""
+    """Where the gradient comes from: exact, reinforce, actor-critic, grpo, rloo, or your own
+    module:name."""
     gradient_kwargs: Pairs = field(default_factory=dict)
     """Arguments of the estimator: discount_steps=false; for reinforce, baseline=false; for actor-critic, rollout=N,
-    critic=table|linear|mlp|action, critic_lr=X or behavior=uniform."""
+    critic=table|linear|mlp|action, critic_lr=X or behavior=uniform; for grpo and rloo, group_size=N,
+    divide=episode|batch|none, standardize=false or kl_term=reward|k2|k3."""
     episodes: int = 64
     """The episodes sampled for each update, or the streams of a rollout."""
     horizon: int | None = None
@@ -122,7 +128,14 @@ class Settings:
         for name, hint in _HINTS.items():
             if not _fits(value := getattr(self, name), hint):
                 raise InputError(f"{name} must be {_describe(hint)}, not {value!r}.")
-        for name, high in (("gamma", 1), ("trace_decay", 1), ("entropy", inf), ("init_scale", inf), ("lr", inf)):
+        for name, high in {
+            "gamma": 1,
+            "trace_decay": 1,
+            "entropy": inf,
+            "kl": inf,
+            "init_scale": inf,
+            "lr": inf,
+        }.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_number(name, value, 0, high))
         for name, low in (("episodes", 1), ("horizon", 1), ("time_limit", 1), ("updates", 0), ("seed", 0)):
@@ -150,6 +163,8 @@ class Settings:
             name = f"{owner}_kwargs"
             is_kept = flags.get(owner, getattr(self, owner)) == getattr(self, owner)
             changes[name] = (getattr(self, name) if is_kept else {}) | flags.get(name, {})
+        if "reference" in flags:  # in place of the table that a run stored
+            changes["metric_kwargs"].pop("reference", None)
         return replace(self, **changes)
 
     def stored(self) -> dict[str, Any]:
