@@ -105,6 +105,33 @@ def random_sparse():
         report(f"random, {n:,} states, γ = 0.99, against BiCGSTAB", ours, by_bicgstab(mdp, logits, 0.99), 1)
 
 
+def own_costs():
+    """One kind of pgtorch's work as a multiple of another."""
+    lake = pg.make_mdp("FrozenLake-v1")
+    logits, limited, grpo = draw(lake), pg.FiniteHorizon(100), pg.GRPO(8, divide=None)
+    transitions = torch.rand(500, 10, 500, dtype=torch.float64)
+    full = pg.TabularMDP.from_arrays(transitions / transitions.sum(-1, keepdim=True), torch.rand(500, 10))
+    pairs = {
+        "GRPO's exact mean on FrozenLake, 100 steps, against one exact gradient": (
+            lambda: grpo.moments(lake, logits.softmax(-1), limited).mean,
+            public_call(lake, logits, limited),
+        ),
+        "the same in a new MDP, whose returns must first be listed": (
+            lambda: grpo.moments(lake.replace(initial=lake.initial), logits.softmax(-1), limited).mean,
+            public_call(lake, logits, limited),
+        ),
+        "γ = 1 against 0.9999 on FrozenLake": [public_call(lake, logits, pg.AverageValue(g)) for g in (1, 0.9999)],
+        "`state_values` against `average_value` on the dense MDP": (
+            public_call(full, draw(full), lambda mdp, pi: pg.state_values(mdp, pi, GAMMA)),
+            public_call(full, draw(full)),
+        ),
+    }
+    print("\n| Work | Time | The other | Ratio |\n|---|---|---|---|")
+    for name, calls in pairs.items():
+        first, second = seconds(*calls, limit=3)
+        print(f"| {name} | {spelt(first)} | {spelt(second)} | {first / second:.1f}× |", flush=True)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     print("| Work | pgtorch | Peer | Speed-up | Aim |\n|---|---|---|---|---|")
@@ -113,3 +140,4 @@ if __name__ == "__main__":
     remark = dense()
     random_sparse()
     print(f"\n{remark}")
+    own_costs()

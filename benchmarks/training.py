@@ -132,6 +132,10 @@ def sampled_runs():
         own = ours(mdp, policy, VALUE, make_update, updates, lambda: pg.ActorCritic(16, 50))
         return own, peers.gae(mdp, policy, GAMMA, lr, 16, 50, updates, with_ppo)
 
+    def grpo(policy, lr, updates):
+        own = ours(mdp, policy, pg.FiniteHorizon(50), sgd(lr), updates, pg.GRPO)
+        return own, peers.grpo(mdp, policy, lr, 8, 8, 50, updates)
+
     def one_step(policy, lr, updates, variant=None):
         options = {"behavior": "uniform"} if variant == "off-policy" else {}
         options |= {"critic": variant} if variant in ("action", "linear") else {}
@@ -151,6 +155,7 @@ def sampled_runs():
         ("REINFORCE, log-linear", reinforce, pg.LinearSoftmaxPolicy(torch.randn(25, 5, 8)), 300_000, 1),
         ("GAE, 16 episodes of 50 steps", gae, logits, 20_000, 1),
         ("PPO on the same", partial(gae, with_ppo=True), logits, 3000, 1),
+        ("GRPO, 8 groups of 8 episodes of 50 steps", grpo, logits, 10_000, 1),
         ("one-step actor-critic", one_step, logits, 5_000_000, 10),
         ("one-step, with action values", partial(one_step, variant="action"), logits, 500_000, 0.5),
         ("one-step, off-policy", partial(one_step, variant="off-policy"), logits, 500_000, 0.5),
