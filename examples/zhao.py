@@ -22,12 +22,13 @@ def main(out="zhao.png", updates=1000):
             axes.text(state % 5, state // 5, f"{value:.1f}", ha="center", va="center")
 
     gaps = {}
-    for weights in ("uniform", 0, "stationary"):
+    styles = {"uniform": {}, 0: {"linestyle": "--"}, "stationary": {"linewidth": 6, "alpha": 0.6, "zorder": 1}}
+    for weights, style in styles.items():
         metric = pg.AverageValue(0.9, weights)
         pi = torch.stack([record.pi for record in pg.ascend(mdp, pg.SoftmaxPolicy(25, 5), metric, updates=updates)])
         gaps[weights] = pg.optimum(mdp, metric).value - metric(mdp, pi), best.value - everywhere(mdp, pi)
         for axes, gap in zip((own, whole), gaps[weights], strict=True):
-            axes.semilogy(gap.clamp(min=1e-14), label="state 0" if weights == 0 else weights)
+            axes.semilogy(gap.clamp(min=1e-14), label="state 0" if weights == 0 else weights, **style)
     own.set(title="Gap in the metric that is trained", xlabel="Updates")
     whole.set(title="Gap averaged over all states", xlabel="Updates")
     whole.legend(title="weights")

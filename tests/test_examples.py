@@ -14,7 +14,7 @@ from scipy.optimize import brentq
 
 import pgtorch as pg
 
-from support import ROOT, close, run
+from support import ROOT, close, run, uniform
 
 matplotlib.use("agg")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -116,6 +116,42 @@ def test_a_stable_baselines_agent_gets_its_exact_score():
         )
         assert abs(sampled - exact) <= 4 * math.sqrt(exact * (1 - exact) / 600) and saved.summary["env_steps"] == 8192
         close(saved.summary["optimum"], 0.7441902878, 1e-10)
+
+
+def test_grpo_takes_the_worse_arm_and_the_k3_loss_misses_the_kl_optimum():
+    """The k3 loss rests where p − 0.3 KL(ref ‖ π) is largest, so p (1 − p) = 0.3 (p − 0.2)."""
+    found, tilted = example("grpo"), 0.2 * math.exp(1 / 0.3)
+    assert found["RLOO"] > 1.95 and found["GRPO"] < 1.05
+    close([found["reward"], found["k3"]], [tilted / (tilted + 0.8), (0.7 + math.sqrt(0.73)) / 2], 0.015)
+
+
+def test_objectives_of_the_whole_distribution(lake):
+    own = runpy.run_path(str(ROOT / "examples/risk.py"))
+    arms = pg.TabularMDP.from_outcomes([0] * 3, [0, 1, 2], [1] * 3, [0] * 3, [0, 1, 3], [1] * 3, [1])
+    found = [own[name](arms, uniform(arms)) for name in ("mean_less_variance", "cvar", "best_of_n")]
+    close([*found, own["pass_at_k"](lake, uniform(lake))], [4 / 3 - 14 / 9, 1 / 3, 70 / 27, 0.1062265424], 1e-10)
+    chances = own["main"]()
+    assert max(chances["mean_less_variance"], chances["cvar"]) < 0.05 and chances["best_of_n"] > 0.8
+
+
+def test_verl_estimates_what_our_grpo_does():
+    pytest.importorskip("verl")
+    distances, angles = zip(*runpy.run_path(str(ROOT / "examples/check_verl.py"))["main"]().values(), strict=True)
+    assert max(distances) < 1e-6 and angles[0] < 1e-4 < angles[3]
+
+
+@pytest.mark.slow
+def test_memory_solves_the_tiger_problem():
+    finals = example("tiger", starts=10)
+    close([finals[4].max(), finals[1].max()], [4063900 / 209789, -20], 1e-6)
+
+
+@pytest.mark.slow
+def test_the_bias_of_gpomdp():
+    """The two figures come from a separate dense calculation."""
+    reward, bias, noise = example("gpomdp")
+    close([reward, bias[0]], [0.2941974728, 0.0770765], 1e-7)
+    assert (np.diff(bias) < 0).all() and (np.diff(noise) > 0).all()
 
 
 def test_the_log_barriers_optimum():
