@@ -88,7 +88,10 @@ class TabularEnv(gymnasium.Env[int, int]):
         pair = self.s * self.mdp.n_actions + int(action)
         first, stop = table.starts[pair : pair + 2]
         if first == stop:
-            raise InputError(f'action {action} is not allowed in state {self.s}: see info["action_mask"].')
+            raise InputError(
+                f"action {action} is not allowed in state {self.s}. Choose from `action_masks()` or "
+                'info["action_mask"]. With Stable-Baselines3, use MaskablePPO from sb3-contrib, which does so.'
+            )
         outcome = first + self._draw(table.probability[first:stop].cumsum())
         self.s = int(table.next_state[outcome])
         ended = bool(table.terminated[outcome])
@@ -96,6 +99,10 @@ class TabularEnv(gymnasium.Env[int, int]):
             self.s = self._draw_start()
             ended = False
         return self.s, float(table.reward[outcome]), ended, False, self._info()
+
+    def action_masks(self) -> Array:
+        """Whether each action is allowed in the current state, as booleans [A], which is what MaskablePPO asks for."""
+        return np.array(self.mdp.mask[self.s])
 
     def _info(self) -> dict[str, Any]:
         return {"action_mask": self.mdp.mask[self.s].astype(np.int8)}
