@@ -64,6 +64,9 @@ def test_hparams_sort_and_filter_settings_that_some_runs_leave_unset():
             hparam="horizon", filterInterval={"minValue": 9, "maxValue": 99}, excludeMissingValues=True
         ) == [50]
         assert horizons(hparam="weights", order="ORDER_ASC")[0] == 50
+        columns = get("plugin/hparams/experiment", {"includeMetrics": True})
+        assert {own["name"] for own in columns["hparamInfos"] if own.get("differs")} == {"horizon", "weights"}
+        assert [own["name"]["tag"] for own in columns["metricInfos"][:2]] == ["Progress/gap", "Progress/objective"]
 
 
 def test_a_real_server_shows_a_resumed_run():
@@ -83,7 +86,7 @@ def test_a_real_server_shows_a_resumed_run():
         _, steps, gaps = zip(*get("plugin/scalars/scalars?run=a&tag=objective/gap"), strict=True)
         assert list(steps) == history["update"].tolist() == [*range(101), 110, 120, 130]
         close(gaps, history["gap"], rtol=1e-6)
-        assert get("runs") == ["a"] and len(get("plugin/scalars/tags")["a"]) == 11
+        assert get("runs") == ["a"] and len(get("plugin/scalars/tags")["a"]) == 13
         images = get("plugin/images/images?run=a&tag=pictures/values")
         assert [image["step"] for image in images] == [0, 10, 100, 130]
         assert Image.open(io.BytesIO(get("plugin/images/individualImage?" + images[-1]["query"]))).width == 400

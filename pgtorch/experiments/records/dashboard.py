@@ -33,11 +33,15 @@ TAGS = {
     "kl": "ppo/kl",
     "clipped_share": "ppo/clipped_share",
 }
+#: Columns that are shown a second time. TensorBoard sorts tags with capitals first, so it and HParams open on these.
+_FIRST = {"gap": "Progress/gap", "objective": "Progress/objective"}
+_FIRST_WITH_NO_MODEL = {"estimate": "Progress/estimate"}
 _PANELS = ("pictures/policy", "pictures/values", "pictures/distribution")
 _LAYOUT = {
     "Training": {
         "Sampled and exact objective": ["Multiline", [TAGS["objective"], TAGS["estimate"]]],
-        "Sampled against exact gradient": ["Multiline", [TAGS["gradient_cosine"], TAGS["gradient_error"]]],
+        "Cosine between the sampled and the exact gradient": ["Multiline", [TAGS["gradient_cosine"]]],
+        "Relative error of the sampled gradient": ["Multiline", [TAGS["gradient_error"]]],
     }
 }
 
@@ -62,24 +66,22 @@ class Dashboard:
         self._add(first_update, file_version="brain.Event:2")
         self._add(first_update, session_log=SessionLog(status=SessionLog.START))
         values = {name: _scalar(getattr(settings, name)) for name in Settings.__dataclass_fields__}
-        experiment, start, self._end = _hparams(values)
+        start, self._end = _hparams(values)
         # Text is shown as Markdown, and indenting makes it code, whatever a user's map or path holds.
         lines = "\n".join(
             [*(f"{name} = {'default' if value is None else value}" for name, value in values.items()), note]
         ).splitlines()
         code = "\n".join(f"    {line}" for line in lines)
-        for part in (experiment, start, summary.custom_scalars(_LAYOUT), summary.text("settings", code)):
+        for part in (start, summary.custom_scalars(_LAYOUT), summary.text("settings", code)):
             self._add(first_update, summary=part)
 
     def _add(self, update: int, **content: Any) -> None:
         RecordWriter(self._pending).write(Event(wall_time=time.time(), step=update, **content).SerializeToString())
 
     def add_row(self, row: dict[str, Any]) -> None:
-        shown = [
-            Summary.Value(tag=TAGS.get(name, f"method/{name}"), simple_value=value)
-            for name, value in row.items()
-            if name != "update" and value is not None
-        ]
+        tags = [(name, TAGS.get(name, f"method/{name}")) for name in row if name != "update"]
+        tags += (_FIRST_WITH_NO_MODEL if row["objective"] is None else _FIRST).items()
+        shown = [Summary.Value(tag=tag, simple_value=row[name]) for name, tag in tags if row.get(name) is not None]
         self._add(row["update"], summary=Summary(value=shown))
 
     def add_picture(self, update: int, picture: Array, panels: int) -> None:
@@ -98,14 +100,15 @@ class Dashboard:
         self._pending = io.BytesIO()
 
 
-def _hparams(values: dict[str, Any]) -> tuple[Summary, Summary, Summary]:
-    """The columns of HParams, a run's row, and the mark of its end. A column of mixed types cannot be sorted."""
+def _hparams(values: dict[str, Any]) -> tuple[Summary, Summary]:
+    """A run's row of HParams, and the mark of its end. A column of mixed types cannot be sorted.
+
+    No list of columns is written, as TensorBoard then works out which settings differ, and shows those first.
+    """
     # TensorBoard keeps a run's first hyperparameters, and `updates` is the one that resuming can change.
     lasting = {name: value for name, value in values.items() if name != "updates"} | {"weights": str(values["weights"])}
-    metrics = {TAGS[name]: 0 for name in ("objective", "gap")}
-    columns = summary.hparams({name: 0 if value is None else value for name, value in lasting.items()}, metrics)[0]
-    _, row, end = summary.hparams({name: value for name, value in lasting.items() if value is not None}, metrics)
-    return columns, row, end
+    _, row, end = summary.hparams({name: value for name, value in lasting.items() if value is not None}, {})
+    return row, end
 
 
 def _scalar(value: Any) -> Any:
