@@ -55,14 +55,31 @@ def ascend(
     every: int = 1,
     compile: bool | None = None,
 ) -> Iterator[Record]:
-    """Maximise `metric` by changing `policy`, and yield a record after each update. Nothing runs until you iterate.
+    """Maximise an objective by gradient ascent, and yield a record after each update. Nothing runs until you iterate.
 
-    `metric` is any differentiable function of (mdp, pi). `estimator` defaults to the exact gradient, and `update`
-    to Adam. `mdp` is only handed on, so it may be None for an estimator that needs no model. With `every`, it yields
-    only the records whose `update` is a multiple of that, and the last: the run is the same, and can be far faster.
+    Args:
+        mdp: The environment's model. It may be None for an estimator that needs no model.
+        policy: A module whose `forward()` gives the action probabilities. It is changed in place.
+        metric: The objective, which may be any differentiable function of (mdp, pi).
+        updates: How many steps to take.
+        estimator: Where the gradient comes from, such as `Reinforce()`. By default it is exact.
+        update: A PyTorch optimiser, or a function `update(policy, record)` such as `NaturalGradient()`. By default
+            it is Adam.
+        generator: The source of randomness, or a list with one for each policy of a batch.
+        every: Yield only the records whose `update` is a multiple of this, and the last. The run is the same, and
+            can be far faster.
+        compile: By default, a run whose parts are all built in is recorded once and replayed in a kernel, where that
+            is faster. True does so for your own parts too, or raises the reason why it cannot. False never does.
 
-    If all parts are built in, one update is recorded and then replayed in a kernel. `compile=True` does so for your own
-    parts too, or raises the reason why it cannot, and `compile=False` never does.
+    Returns:
+        An iterator of records. Each describes the policy before its update, by `.update`, `.pi`, `.objective`,
+        `.gradient`, `.advantages`, `.occupancy`, `.env_steps`, `.samples` and `.compiled`.
+
+    Example:
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> *_, last = pg.ascend(mdp, policy, pg.AverageValue(0.5), updates=200, every=100)
+        >>> bool(last.pi[1, 0] > 0.9)  # it has learned to stay in the state that pays more
+        True
     """
     check_parts(policy, metric, estimator, update)
     if update is None:

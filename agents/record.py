@@ -4,7 +4,7 @@ An update is a torch optimiser, or update(policy, record), which changes the pol
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -25,10 +25,10 @@ class Record:
     update: Any  # a whole number from 0, or while it is recorded for a replay, a tensor
     pi: Tensor
     gradient: Tensor  # uphill: shaped like the policy's parameter, or all of them flattened and joined
-    estimate: Estimate = field(repr=False)
-    metric: Any = field(repr=False)
-    mdp: Any = field(repr=False)
-    is_exact: bool = field(repr=False)  # whether the gradient is the metric's own
+    estimate: Estimate
+    metric: Any
+    mdp: Any
+    is_exact: bool  # whether the gradient is the metric's own
     compiled: bool = False  # whether it was replayed
 
     def __post_init__(self) -> None:
@@ -37,6 +37,11 @@ class Record:
         self.env_steps, self.samples, self.logged = self.estimate.env_steps, self.estimate.samples, self.estimate.logged
         # Exact advantages are found when they are read, and a trained model may have changed by then.
         self._model = self.mdp.snapshot() if getattr(self.mdp, "live", False) else self.mdp
+
+    def __repr__(self) -> str:
+        objective = self.objective.mean().item()
+        about = f"{'mean ' if self.objective.numel() > 1 else ''}objective {objective:.6g}"
+        return f"Record(update {self.update}, {about}, gradient of norm {self.gradient.norm().item():.6g})"
 
     @cached_property
     def advantages(self) -> Tensor:

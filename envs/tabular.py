@@ -39,10 +39,20 @@ def _cumulative_start(mdp: TabularMDP) -> Array:
 
 
 class TabularEnv(gymnasium.Env[int, int]):
-    """Observations are states and actions are actions, both from 0. There is no time limit.
+    """Any MDP as a Gymnasium environment. Observations and actions are numbers from 0, and there is no time limit.
 
-    It renders as `ansi` or `rgb_array`: as its grid if it has one, and otherwise as rows of states.
-    `reset(options={"state": s})` starts in state s. `info["action_mask"]` marks the allowed actions.
+    `reset(options={"state": s})` starts in state s. `action_masks()` and `info["action_mask"]` mark the allowed
+    actions.
+
+    Args:
+        mdp: The model to step by.
+        render_mode: "ansi" or "rgb_array". It is drawn as its grid if it has one, and otherwise as rows of states.
+
+    Example:
+        >>> env = pg.TabularEnv(pg.make_mdp("pgtorch/Kakade-v0"))
+        >>> state, info = env.reset(options={"state": 1})
+        >>> env.step(0)[:3]  # the next state, the reward, and whether it terminated
+        (1, 2.0, False)
     """
 
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012

@@ -1,4 +1,8 @@
-"""Exact and sampled policy gradients on finite MDPs. Importing it registers its worlds with Gymnasium."""
+"""Exact and sampled policy gradients on finite MDPs. Importing it registers its environments with Gymnasium.
+
+Start with `make_mdp`, `SoftmaxPolicy`, `AverageValue` and `ascend`. In shapes, S and A count the states and the
+actions, and "..." is any batch of policies. The examples assume `import torch` and `import pgtorch as pg`.
+"""
 
 import ast
 import importlib

@@ -6,11 +6,30 @@ from numbers import Integral, Real
 
 
 class InputError(ValueError):
-    """Something that the caller gave cannot be used. Commands print the message and end with status 2."""
+    """A `ValueError` that says why some input cannot be used. Commands print the message and end with status 2.
+
+    Example:
+        >>> try:
+        ...     pg.AverageValue(gamma=2)
+        ... except pg.InputError as error:
+        ...     print(error)
+        gamma must be a finite number from 0 to 1, not 2.
+    """
 
 
 class RunError(RuntimeError):
-    """A run that had started cannot go on. Commands print the message and end with status 1."""
+    """A `RuntimeError` that says why a run cannot go on. Commands print the message and end with status 1.
+
+    Example:
+        >>> def ruin(policy, record):
+        ...     policy.logits /= 0
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> try:
+        ...     list(pg.ascend(mdp, policy, pg.AverageReward(), updates=2, update=ruin))
+        ... except pg.RunError as error:
+        ...     print(error)
+        training diverged: the policy at update 1 is not finite. Lower the learning rate.
+    """
 
 
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:

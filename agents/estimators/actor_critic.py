@@ -76,11 +76,28 @@ class Member:
 
 
 class ActorCritic:
-    """An estimator for `ascend` that gives GAE(λ), and then moves its critic towards the λ-returns of the same steps.
+    """An estimator for `ascend` that uses generalised advantage estimation, and learns its critic from the same steps.
 
-    `critic` is "table", "linear", "mlp", or "action" for a table of action values. Each update plays `episodes` whole
-    episodes or, with `rollout=n`, n more steps of that many streams. So `episodes=1, rollout=1` is the textbook's
-    one-step actor-critic. `behavior` is μ [S, A], or "uniform". With `make_env` it acts through `env.step`.
+    With `episodes=1, rollout=1` it is the textbook's actor-critic, which updates at every step.
+
+    Args:
+        episodes: How many are played for each update, or side by side with a `rollout`.
+        horizon: The most steps in an episode. By default it is where γᵗ falls to 1e-8, or 1,000 for the average
+            reward.
+        trace_decay: GAE's λ. At 0 this is one-step actor-critic, and at 1 it is REINFORCE with the critic as its
+            baseline.
+        rollout: Play only this many more steps of each episode for an update. By default whole episodes are played.
+        critic: "table", "linear" or "mlp" for state values, or "action" for a table of action values.
+        critic_lr: The critic's learning rate. Its default depends on the critic and on the rollout.
+        behavior: The policy that acts, if it is not the one that learns: probabilities [S, A], or "uniform".
+        discount_steps: False leaves out the factor γᵗ on step t, as many implementations do. That is biased.
+        make_env: A function that makes a new environment, through whose `step` it then acts.
+
+    Example:
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> *_, last = pg.ascend(mdp, policy, pg.AverageValue(0.5), updates=200, estimator=pg.ActorCritic())
+        >>> bool(last.pi[1, 0] > 0.9)  # it has learned to stay in the state that pays more
+        True
     """
 
     def __init__(

@@ -65,10 +65,22 @@ def check_own_start(trace: Trace) -> None:
 
 
 class EnvReinforce(Reinforce):
-    """`Reinforce` on copies of a real environment, from `make_env()`, whose observations it numbers to `n_states`.
+    """`Reinforce` through `env.step`, for an environment that has no model.
 
-    It ignores the `mdp` that it is called with. The horizon replaces Gymnasium's time limit; any other
-    truncation cuts the trajectory. It cannot choose the first state, so weights are "initial" or "stationary".
+    It has `.n_states` and `.n_actions`, from which to make the policy. The horizon replaces Gymnasium's time limit.
+    The environment chooses the first state, so the objective's weights must be "initial" or "stationary".
+
+    Args:
+        make_env: A function that makes a new environment on each call.
+        args: Those of `Reinforce`.
+        kwargs: Those of `Reinforce`.
+
+    Example:
+        >>> import gymnasium
+        >>> estimator = pg.EnvReinforce(lambda: gymnasium.make("pgtorch/Kakade-v0"), episodes=4, horizon=5)
+        >>> policy = pg.SoftmaxPolicy(estimator.n_states, estimator.n_actions)
+        >>> next(pg.ascend(None, policy, pg.AverageValue(0.5), updates=1, estimator=estimator)).env_steps
+        20
     """
 
     def __init__(self, make_env: Callable[[], Env], *args: Any, **kwargs: Any) -> None:

@@ -42,7 +42,28 @@ _LONGEST_DEFAULT = 2000  # every episode is padded to the horizon
 
 @dataclass(eq=False)
 class GRPO:
-    """An estimator that compares the returns within each of `groups` groups of `group_size` episodes."""
+    """An estimator that compares the returns within groups of episodes that share their first state.
+
+    It is the mean over episodes of the advantage times the sum of ∇log π over the steps, over a divisor. RLOO is
+    `baseline="leave-one-out", standardize=False, divide=None`, and Dr. GRPO is `standardize=False, divide=None`.
+
+    Args:
+        group_size: The episodes in a group.
+        groups: The groups in an update.
+        baseline: What is subtracted from a return: its group's "mean", or with "leave-one-out" that of the others.
+        standardize: Whether to divide by the group's sample standard deviation plus `eps`. 0 / 0 is 0.
+        eps: What is added to that deviation.
+        divide: The divisor: "episode" for each episode's length, "batch" for their mean length, or None for 1.
+        kl_term: Where the objective's KL penalty goes: in the "reward", or in the loss as "k2" or "k3".
+        horizon: The most steps in an episode. By default it is the time limit, or else the longest episode, up to
+            2,000.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> dr_grpo = pg.GRPO(group_size=2, standardize=False, divide=None)
+        >>> dr_grpo.moments(mdp, pi, pg.FiniteHorizon(1)).mean.round(decimals=6).tolist()  # half of the gradient
+        [[0.0625, -0.0625], [0.125, -0.125]]
+    """
 
     group_size: int = 8
     groups: int = 8

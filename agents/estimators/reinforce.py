@@ -38,10 +38,24 @@ def running_means(running: Tensor) -> Tensor:
 
 
 class Reinforce:
-    """An estimator for `ascend`: `reinforce`, with its baseline and centre taken from earlier calls only.
+    """An estimator for `ascend` that is `reinforce` with a baseline that it learns from earlier calls.
 
-    The baseline of a state is the running mean of the returns that followed it, and the centre is the running
-    mean of the estimates of r̄. `tally` holds the sums of the latest call.
+    The baseline of a state is the running mean of the returns that followed it. For the average reward, it also
+    subtracts the running mean of its own estimates from each reward.
+
+    Args:
+        episodes: How many to sample for each update.
+        horizon: The most steps in an episode. By default it is where γᵗ falls to 1e-8, or 1,000 for the average
+            reward.
+        trace_decay: For the average reward, the factor by which each later reward fades.
+        baseline: Whether to subtract the baseline.
+        discount_steps: False leaves out the factor γᵗ on step t, as many implementations do. That is biased.
+
+    Example:
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> *_, last = pg.ascend(mdp, policy, pg.AverageValue(0.5), updates=200, estimator=pg.Reinforce(16))
+        >>> bool(last.pi[1, 0] > 0.9)  # it has learned to stay in the state that pays more
+        True
     """
 
     def __init__(

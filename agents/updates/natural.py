@@ -29,19 +29,30 @@ def sampled_defaults(policy: nn.Module, returns: Returns) -> Limits:
 
 
 class NaturalGradient:
-    """An update for `ascend`. For a table it is the mirror-descent step
+    """An update for `ascend` that follows the natural policy gradient. For a table it is the step ::
 
         θ ← θ + η (A_π − τ (log π + H)) / (1 − γ),
 
-    with no divisor for r̄ or γ = 1. For other policies it solves (F + damping) x = ∇J by conjugate gradients,
-    with the Fisher matrix F under the normalised occupancy, and steps by η x.
+    where τ is the weight of any entropy bonus and KL penalty, and H is the entropy. There is no divisor for the
+    average reward or γ = 1. For other policies it steps by η F⁻¹ ∇J, where F is the Fisher matrix.
 
-    With exact advantages and `growth` = 1, η = `lr` throughout, exactly as in the theory, and by default 0.1. With
-    more growth, η is multiplied by that at each update, up to (1 − γ) / τ. That would overshoot, so then by default no
-    logit moves by more than `max_change` = 2, or falls more than `max_range` = 60 below its state's best.
+    With exact gradients its defaults are the step of the theory. Noise would throw that far off, so with sampled
+    gradients they are a small, bounded step.
 
-    Sampling noise would throw the theory's step far off. So with sampled advantages the defaults are η = (1 − γ) / 2,
-    `damping` = 1e-3, and `max_change` = 0.1 for a table and 0.5 for other policies.
+    Args:
+        lr: η. By default it is 0.1 with exact gradients, and (1 − γ) / 2 with sampled ones.
+        growth: A factor on η at each update, which then stops at (1 − γ) / τ.
+        max_change: The most that a logit moves in one step. By default it is 2 with growth, and with sampled
+            gradients 0.1 for a table and 0.5 for other policies.
+        max_range: The most that a logit falls below its state's best. By default it is 60 with growth.
+        damping: What is added to the diagonal of F. By default it is 1e-6, or 1e-3 with sampled gradients.
+        iterations: The most steps of conjugate gradients, by which F⁻¹ ∇J is found.
+
+    Example:
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> *_, last = pg.ascend(mdp, policy, pg.AverageValue(0.5), updates=50, update=pg.NaturalGradient())
+        >>> bool(last.pi[1, 0] > 0.9)  # it has learned to stay in the state that pays more
+        True
     """
 
     def __init__(

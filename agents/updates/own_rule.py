@@ -40,10 +40,23 @@ _STEP = types.NamedTuple([types.int64, _TABLE, _TABLE, _TABLE, types.float64[::1
 
 
 class CompiledUpdate:
-    """An update for a table from `rule(logits, step)`, a plain function that Numba can compile.
+    """An update for a table, from a rule on NumPy arrays that Numba can compile.
 
-    It changes the array `logits` [S, A] in place. `step` has `.update`, `.pi`, `.gradient`, `.advantages`, `.occupancy`
-    and `.memory` [memory, S, A], which starts at 0 and is checkpointed. Globals keep the values that they have now.
+    Global variables keep the values that they have when it is made. For a rule in PyTorch, pass `compile=True` to
+    `ascend` instead.
+
+    Args:
+        rule: A function `rule(logits, step)` that changes the array `logits` [S, A] in place. `step` has `.update`,
+            `.pi`, `.gradient`, `.advantages`, `.occupancy` and `.memory`.
+        memory: How many tables [S, A] `step.memory` holds. They start at 0, and are saved in checkpoints.
+
+    Example:
+        >>> def plain(logits, step):
+        ...     logits += 2 * step.gradient
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> _ = list(pg.ascend(mdp, policy, pg.AverageValue(0.5), updates=1, update=pg.CompiledUpdate(plain)))
+        >>> policy.logits.round(decimals=6).tolist()
+        [[0.375, -0.375], [1.125, -1.125]]
     """
 
     def __init__(self, rule: Callable[[Array, Step], object], memory: int = 0) -> None:

@@ -37,10 +37,23 @@ def clipped_objective(ratio: Tensor, gains: Tensor, losses: Tensor, clip: float)
 
 
 class PPO:
-    """An update for `ascend`: on the record's samples, or on exact expectations when it has none.
+    """An update for `ascend` that takes several steps of Adam on the clipped objective of proximal policy optimisation.
 
-    Samples need `states`, `actions` and `advantages`, and may have `weights` and a `mask`. Each of `epochs` passes
-    takes a step for each of `minibatches`. `normalize` standardises the advantages first, as is often done.
+    It uses the estimator's samples, or exact expectations if there are none. Samples need `states`, `actions` and
+    `advantages`, and may have `weights` and a `mask`.
+
+    Args:
+        lr: Adam's learning rate.
+        clip: How far the ratio of new to old probabilities may move from 1 and still be rewarded.
+        epochs: The passes over the samples.
+        minibatches: The steps in each pass.
+        normalize: Whether to standardise the advantages first.
+
+    Example:
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> *_, last = pg.ascend(mdp, policy, pg.AverageValue(0.5), updates=50, update=pg.PPO())
+        >>> bool(last.pi[1, 0] > 0.9)  # it has learned to stay in the state that pays more
+        True
     """
 
     def __init__(

@@ -24,7 +24,17 @@ _EXTRAS = ("restarts", "grid_rows", "grid_moves", "features", "captions", "allow
 
 
 def save_mdp(mdp: TabularMDP, path: str | os.PathLike[str]) -> None:
-    """Write an `.npz` file that `make_mdp` reads back as the same MDP, to the last bit."""
+    """Write a file that `make_mdp` reads back as the same MDP, to the last bit.
+
+    Args:
+        mdp: The model to save.
+        path: The file's name, which must end in `.npz`.
+
+    Example:
+        >>> pg.save_mdp(pg.make_mdp("pgtorch/Kakade-v0"), "kakade.npz")
+        >>> pg.make_mdp("kakade.npz")
+        TabularMDP(2 states, 2 actions, 4 outcomes)
+    """
     if Path(path).suffix.lower() != ".npz":
         raise InputError(f"an MDP is saved as .npz, but the name given is {path}.")
     probability, reward, initial = (tensor.numpy(force=True) for tensor in mdp.tensors())

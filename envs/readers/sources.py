@@ -62,7 +62,24 @@ def make_mdp(
     initial: Any = None,
     reset_options: Mapping[str, Any] | None = None,
 ) -> TabularMDP:
-    """The MDP of a Gymnasium id or environment, a table `P[s][a]`, a map, a file of transitions, or an `.npz` file."""
+    """The exact model of an environment, or of a problem in a file.
+
+    Args:
+        source: A Gymnasium id or environment; the name of a map, a transition table or an `.npz` file; rows of
+            transitions as a list of dicts or a data frame; or a table `P[s][a]`.
+        env_kwargs: Arguments of the environment. A map also takes `legend` and `header`, and a transition table
+            `terminal`.
+        initial: Another start: a state's number or name, or a distribution [S].
+        reset_options: The options to pass to each `reset` of an environment.
+
+    Returns:
+        A `TabularMDP`. If there is no exact model, it raises `InputError` with the reason.
+
+    Example:
+        >>> mdp = pg.make_mdp("FrozenLake-v1", {"map_name": "8x8"})
+        >>> mdp.n_states, mdp.n_actions
+        (64, 4)
+    """
     if isinstance(source, str | os.PathLike):
         world = open_world(source, env_kwargs or {}, reset_options, initial)
         mdp = world.mdp

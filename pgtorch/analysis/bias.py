@@ -32,7 +32,7 @@ _UNREPEATABLE = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class BiasCheck:
     """The verdict of `check_estimator`. Sizes are relative to the norm of the exact gradient, unless that is 0."""
 
@@ -41,7 +41,7 @@ class BiasCheck:
     confidence: float
     bias: float  # the estimated norm of the mean error, with the noise taken out
     noise: float  # the norm that noise alone gives the mean error: a much smaller bias goes unseen
-    mean: Tensor = field(repr=False, compare=False)  # of the sampled gradients, shaped like `pi`
+    mean: Tensor = field(compare=False)  # of the sampled gradients, shaped like `pi`
     angle: float  # between that mean and the exact gradient, in degrees
     scale: float  # the mean's projection on the exact gradient, over that gradient
 
@@ -51,7 +51,7 @@ class BiasCheck:
     def _repr_html_(self) -> str:
         return f"<b>{self}</b>"
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         verdict = f"biased by about {self.bias:.1%}" if self.biased else "no bias found"
         is_shown = self.biased and not math.isnan(self.angle)
         shape = f": turned by {self.angle:.1f} degrees and scaled by {self.scale:.3g}" if is_shown else ""
@@ -105,13 +105,34 @@ def check_estimator(
     generator: torch.Generator | None = None,
     expected: Any = None,
 ) -> BiasCheck:
-    """Test whether the mean of `estimator`'s gradient, by tabular logits, is the exact gradient.
+    """Test by sampling whether the mean of an estimator's gradient is the exact gradient.
 
-    Half of the `samples` calls choose the most suspicious direction. The other half, which are independent of
-    that choice, give one test along it, so an unbiased estimator fails with chance at most about 1 − `confidence`
-    however many logits there are. A relative bias under `tolerance` is allowed. The default generator is seeded.
-    An estimator that learns is judged as it stands, and is left unchanged. To test an estimator that is
-    meant to be biased, give the mean that it should have as `expected`, shaped like `pi`.
+    Half of the calls choose the most suspicious direction, and the other half give one test along it. So an unbiased
+    estimator fails with probability at most about 1 − `confidence`, however many logits there are. An estimator that
+    learns is judged as it stands, and is left unchanged.
+
+    Args:
+        estimator: A function `estimator(mdp, pi, metric, *, generator)` that gives a tensor to differentiate.
+        mdp: The environment's model, from `make_mdp`.
+        pi: One policy's probabilities, [S, A]. Gradients are by the logits of that table.
+        metric: The objective.
+        samples: How many times to call the estimator.
+        confidence: How sure a verdict of bias must be.
+        tolerance: The relative bias that is allowed.
+        generator: The source of randomness. By default it has a fixed seed.
+        expected: The mean to test against, [S, A], for an estimator that is meant to be biased.
+
+    Returns:
+        An object with the verdict `.biased`, its `.p_value` and the `.confidence`. `.bias` is the estimated size of
+        the mean error and `.noise` its uncertainty, both over the norm of the gradient. `.mean` [S, A] is the
+        sampled mean, `.angle` its angle to the gradient in degrees, and `.scale` its projection on the gradient,
+        over the gradient.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> verdict = pg.check_estimator(pg.Reinforce(discount_steps=False), mdp, pi, pg.AverageValue(0.5), samples=100)
+        >>> verdict.biased, verdict.scale > 10
+        (True, True)
     """
     given = as_policy(mdp, pi)
     half = check_count("samples", samples, 20) // 2

@@ -38,7 +38,29 @@ class _NeedsFewer(BaseException):
 
 
 def estimator_moments(estimator: Estimator, mdp: TabularMDP, pi: Tensor | nn.Module, metric: Objective) -> Moments:
-    """The exact mean and variance of one call of any estimator that draws only through `sample`."""
+    """The exact mean and variance of one call of any estimator that draws only through `sample`.
+
+    It calls the estimator on every batch of episodes that `sample` can give, up to 100,000, so it needs a tiny
+    world. An estimator that learns is judged as it stands.
+
+    Args:
+        estimator: A function `estimator(mdp, pi, metric, *, generator)` that gives a tensor to differentiate.
+        mdp: The environment's model, from `make_mdp`.
+        pi: One policy, as probabilities [S, A] or as a module.
+        metric: The objective, which is handed to the estimator.
+
+    Returns:
+        An object with the `.mean` of the estimate, and its `.total_variance` E‖ĝ − Eĝ‖². They are by the logits of a
+        table, [S, A], or by a module's parameters, flattened and joined if it has several.
+
+    Example:
+        >>> def one_step(mdp, pi, metric, *, generator):
+        ...     step = pg.sample(mdp, pi, episodes=1, horizon=1, generator=generator)
+        ...     return (step.rewards * pi[step.states, step.actions].log()).sum()
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.estimator_moments(one_step, mdp, pi, pg.AverageValue(0)).mean.tolist()
+        [[0.125, -0.125], [0.25, -0.25]]
+    """
     check_objective(metric)
     table = as_policy(mdp, pi() if isinstance(pi, nn.Module) else pi)
     policy = one_policy(mdp, table, is_timed(metric))

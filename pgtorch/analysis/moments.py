@@ -24,6 +24,7 @@ from pgtorch.model.checks import as_policy, in_form_of, one_policy
 from pgtorch.model.entropy import entropy_bonus, entropy_slope
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.policies import joined, trainable
+from pgtorch.model.scale import norm
 from pgtorch.objectives.metrics import AverageValue
 from pgtorch.objectives.protocol import Objective, advantages
 from pgtorch.objectives.values import chain_of, discounted_occupancy, policy_transitions, stationary_distribution
@@ -45,6 +46,14 @@ class Moments:
         """E‖ĝ − Eĝ‖². Asking for it raises if it is infinite, or would take minutes."""
         return self.mean.new_tensor(self._variance())
 
+    def __repr__(self) -> str:
+        try:
+            variance = f"{float(self.total_variance):.6g}"
+        except InputError as error:
+            variance = f"not known, as {str(error).rstrip('.')}"
+        size = norm(self.mean.numpy(force=True))
+        return f"Moments(mean of shape {list(self.mean.shape)} and norm {size:.6g}, total_variance {variance})"
+
 
 def check_size(n_states: int) -> None:
     if n_states > MAX_STATES:
@@ -65,9 +74,28 @@ def reinforce_moments(
     center: float = 0.0,
     discount_steps: bool = True,
 ) -> Moments:
-    """The exact moments of `reinforce` with the same options, for one policy on up to 1,000 states.
+    """The exact mean and variance of the gradient that `reinforce` estimates from one episode.
 
-    `pi` may be a policy module. `horizon` may be `math.inf`: in the long run that gives the limit of the mean.
+    With n episodes the mean is the same, and the variance is divided by n.
+
+    Args:
+        mdp: The environment's model, of up to 1,000 states.
+        pi: One policy, as probabilities [S, A] or as a module.
+        metric: The objective.
+        horizon: As for `reinforce`, or `math.inf` for episodes that are never truncated.
+        baseline: As for `reinforce`.
+        trace_decay: As for `reinforce`.
+        center: As for `reinforce`.
+        discount_steps: As for `reinforce`.
+
+    Returns:
+        An object with the `.mean` of the estimate, and its `.total_variance` E‖ĝ − Eĝ‖². They are by the logits of a
+        table, [S, A], or by a module's parameters, flattened and joined if it has several.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.reinforce_moments(mdp, pi, pg.AverageValue(0))
+        Moments(mean of shape [2, 2] and norm 0.395285, total_variance 0.46875)
     """
     trace = Trace.of(metric, _steps(horizon), trace_decay, discount_steps)
     case = _Case(mdp, pi, trace, horizon, center, None)
@@ -90,7 +118,30 @@ def actor_critic_moments(
     center: float = 0.0,
     discount_steps: bool = True,
 ) -> Moments:
-    """The exact moments of `actor_critic` with the same options, as `reinforce_moments` gives those of `reinforce`."""
+    """The exact mean and variance of the gradient that `actor_critic` estimates from one episode.
+
+    Args:
+        mdp: The environment's model, of up to 1,000 states.
+        pi: One policy, as probabilities [S, A] or as a module.
+        metric: The objective.
+        critic: Estimates of the state values, [S].
+        action_critic: Estimates of the action values, [S, A], in place of `critic`.
+        horizon: As for `actor_critic`, or `math.inf` for episodes that are never truncated.
+        trace_decay: GAE's λ.
+        behavior: As for `actor_critic`.
+        center: As for `actor_critic`.
+        discount_steps: As for `actor_critic`.
+
+    Returns:
+        An object with the `.mean` of the estimate, and its `.total_variance` E‖ĝ − Eĝ‖². They are by the logits of a
+        table, [S, A], or by a module's parameters, flattened and joined if it has several.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> moments = pg.actor_critic_moments(mdp, pi, pg.AverageValue(0.5), critic=[0, 0], trace_decay=0)
+        >>> moments.mean.round(decimals=6).tolist()
+        [[0.25, -0.25], [0.5, -0.5]]
+    """
     trace = gae_trace(metric, _steps(horizon), trace_decay, discount_steps)
     case = _Case(mdp, pi, trace if action_critic is None else trace._replace(decay=0.0), horizon, center, behavior)
     return case.moments(Critic.of(critic, action_critic, case.given, trace), np.zeros(len(case.pi)))

@@ -32,11 +32,27 @@ _REDUNDANT, _RESOLVED = 3e-14, 1e-12
 def td_fixed_point(
     mdp: TabularMDP, pi: Tensor, gamma: float, features: Any, *, trace_decay: float = 0, behavior: Any = None
 ) -> Tensor:
-    """The weights [F] at which linear TD(λ) settles, for `features` [S, F]. Its critic is `features @ weights`.
+    """The weights at which linear TD(λ) settles. The critic that it has learned is then `features @ weights`.
 
-    States count by their visits in the continuing task, under `behavior` if that is given. Where features are
-    redundant, these are the smallest such weights, which TD reaches from 0. They have the dtype and device of
-    `features` if that is a floating-point tensor, and otherwise of `pi`.
+    States count by their visits in the long run. If features are redundant, these are the smallest such weights,
+    which TD reaches from 0.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: One policy's probabilities, [S, A].
+        gamma: The discount, from 0 to 1.
+        features: Of each state, [S, F].
+        trace_decay: TD's λ.
+        behavior: The policy that acts, [S, A], if it is not `pi`.
+
+    Returns:
+        The weights, [F], with the dtype and device of `features` if that is a floating-point tensor, and otherwise
+        of `pi`.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.td_fixed_point(mdp, pi, 0.5, features=[[1], [1]]).round(decimals=6).tolist()
+        [1.5]
     """
     form = features if isinstance(features, Tensor) and features.is_floating_point() else as_policy(mdp, pi)
     pi = one_policy(mdp, pi)

@@ -113,11 +113,33 @@ def actor_critic(
     discount_steps: bool = True,
     generator: Generators = None,
 ) -> Float[Tensor, "*batch"]:
-    """The sampled value of `metric`, whose gradient with respect to `pi` is the actor-critic estimate.
+    """Estimate the gradient of an objective from a given critic, by generalised advantage estimation (GAE).
 
-    `critic` is V [..., S], and `trace_decay` is λ: 0 is one-step actor-critic, and 1 is REINFORCE with V as its
-    baseline. `action_critic`, Q [..., S, A], may stand in its place. `behavior` is μ [..., S, A]: its actions are
-    corrected for, but not the states that it visits. The other options are those of `reinforce`.
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        metric: The objective.
+        critic: Estimates of the state values, [..., S].
+        action_critic: Estimates of the action values, [..., S, A], in place of `critic`.
+        episodes: How many to sample.
+        horizon: The most steps in an episode. By default it is where γᵗ falls to 1e-8, or 1,000 for the average
+            reward.
+        trace_decay: GAE's λ. At 0 this is one-step actor-critic, and at 1 it is REINFORCE with the critic as its
+            baseline.
+        behavior: The policy that acts, [..., S, A], if it is not `pi`. Importance ratios correct for its actions,
+            but not for the states that it visits.
+        center: For the average reward, an earlier estimate of it, which is subtracted from each reward.
+        discount_steps: False leaves out the factor γᵗ on step t, as many implementations do. That is biased.
+        generator: The source of randomness, or a list with one for each policy of a batch.
+
+    Returns:
+        The sampled value of the objective, [...]. Its gradient by `pi` is the estimate.
+
+    Example:
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> pg.actor_critic(mdp, policy(), pg.AverageValue(0.5), critic=[1.25, 1.75], episodes=100_000).backward()
+        >>> policy.logits.grad.round(decimals=1).tolist()
+        [[0.2, -0.2], [0.6, -0.6]]
     """
     pi = as_policy(mdp, pi)
     trace = gae_trace(metric, horizon, trace_decay, discount_steps)

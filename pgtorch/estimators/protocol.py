@@ -17,7 +17,23 @@ from pgtorch.objectives.protocol import Objective, knows
 
 @dataclass(frozen=True)
 class Estimate:
-    """An `objective` to differentiate, and what else an estimator learned. The update's record carries all of it."""
+    """What your own estimator may return in place of a tensor, to hand more on to the update and the run.
+
+    Args:
+        objective: The tensor to differentiate.
+        env_steps: How many environment steps were sampled.
+        advantages: Estimates of A_π, [..., S, A], which the natural gradient of a table needs.
+        occupancy: The weight of each state in the gradient, [..., S].
+        samples: Anything that the update needs. `PPO` reads its `states`, `actions` and `advantages`.
+        logged: More columns for a run's metrics.csv. Each is a number, or a function that gives one.
+
+    Example:
+        >>> def counted(mdp, pi, metric, *, generator):
+        ...     return pg.Estimate(pg.reinforce(mdp, pi, metric, episodes=4, horizon=5), env_steps=20)
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> next(pg.ascend(mdp, policy, pg.AverageValue(0.5), updates=1, estimator=counted)).env_steps
+        20
+    """
 
     objective: Tensor
     env_steps: int | Tensor = 0
@@ -32,7 +48,22 @@ Estimator: TypeAlias = Callable[..., Tensor | Estimate]
 
 
 def exact(mdp: Any, pi: Tensor, metric: Objective, *, generator: Any = None) -> Tensor:
-    """The estimator with no error: the metric itself."""
+    """The estimator that has no error, and the default of `ascend`. It is `metric(mdp, pi)`.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        metric: The objective.
+        generator: Not used. Every estimator takes one.
+
+    Returns:
+        The objective, [...].
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> round(pg.exact(mdp, pi, pg.AverageReward()).item(), 6)
+        0.75
+    """
     return metric(mdp, pi)
 
 

@@ -38,12 +38,33 @@ def reinforce(
     discount_steps: bool = True,
     generator: Generators = None,
 ) -> Float[Tensor, "*batch"]:
-    """The Monte Carlo estimate of `metric`, whose gradient with respect to `pi` is the REINFORCE estimate.
+    """Estimate the gradient of an objective by REINFORCE, from sampled returns alone.
 
-    With fixed weights the only bias is from `horizon`, which is negligible by default. In the long run an
-    episode is one trajectory of `horizon` steps, `trace_decay` is β, `center` is r̂ (an earlier estimate of r̄),
-    and there is bias from both β and the horizon. `baseline` [..., S] adds none, if it comes from other samples.
-    `discount_steps=False` drops γᵗ, as many implementations do; that is biased.
+    For an average value with fixed weights, the only bias comes from the horizon, and by default it is negligible.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        metric: The objective.
+        episodes: How many to sample. For the average reward, each is `horizon` steps with restarts.
+        horizon: The most steps in an episode. By default it is where γᵗ falls to 1e-8, or 1,000 for the average
+            reward.
+        baseline: A number for each state, [..., S], to subtract from the returns. It adds no bias if it comes from
+            other samples.
+        trace_decay: For the average reward, the factor by which each later reward fades. Nearer 1, there is less
+            bias and more noise.
+        center: For the average reward, an earlier estimate of it, which is subtracted from each reward.
+        discount_steps: False leaves out the factor γᵗ on step t, as many implementations do. That is biased.
+        generator: The source of randomness, or a list with one for each policy of a batch.
+
+    Returns:
+        The sampled value of the objective, [...]. Its gradient by `pi` is the estimate.
+
+    Example:
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> pg.reinforce(mdp, policy(), pg.AverageValue(0.5), episodes=100_000).backward()
+        >>> policy.logits.grad.round(decimals=1).tolist()
+        [[0.2, -0.2], [0.6, -0.6]]
     """
     pi = as_policy(mdp, pi)
     trace = Trace.of(metric, horizon, trace_decay, discount_steps)

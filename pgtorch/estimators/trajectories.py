@@ -58,10 +58,28 @@ def sample(
     group_size: int = 1,
     generator: Generators = None,
 ) -> Trajectories:
-    """Play `episodes` episodes of at most `horizon` steps. `start` is given like the weights of `average_value`.
+    """Play episodes, and give every step of them as tensors.
 
-    In `mdp.continuing()` nothing terminates: the next state of a last step is the next episode's first.
-    Each `group_size` episodes in a row share their first state, as the answers to one prompt do.
+    In `mdp.continuing()` nothing terminates, and the next state after an episode's last step is the next episode's
+    first.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        episodes: How many to play with each policy.
+        horizon: The most steps in one. A call may hold 200 million steps in all.
+        start: The distribution of the first state, given like the `weights` of `average_value`.
+        group_size: Each so many episodes in a row share their first state, as the answers to one prompt do.
+        generator: The source of randomness, or a list with one for each policy of a batch.
+
+    Returns:
+        An object with `.states`, `.actions`, `.rewards`, `.next_states`, `.terminated`, `.truncated` and `.mask`,
+        each [..., episodes, horizon]. After an episode's last step, `.mask` is False and the others are 0.
+
+    Example:
+        >>> steps = pg.sample(pg.make_mdp("pgtorch/Kakade-v0"), [[0, 1], [1, 0]], episodes=1, horizon=3, start=0)
+        >>> steps.states.tolist(), steps.rewards.tolist()
+        ([[0, 1, 1]], [[0.0, 2.0, 2.0]])
     """
     pi = as_policy(mdp, pi)
     batch = plain_policies(mdp, pi)

@@ -54,11 +54,21 @@ def _plain(value: Any) -> Any:
 class Recorder:
     """Records your own loop as a run, which TensorBoard, `plot`, `load_run` and `evaluate` read.
 
-        with Recorder("runs/mine", mdp, metric) as recorder:
-            for ...:
-                recorder.log(pi, env_steps=steps_so_far)
+    Use it in a `with` block. Each call of `log` counts as one update, from 0. If the block raises, what was logged
+    stays, as an unfinished run.
 
-    Each call of `log` counts as one update, from 0. If the block raises, what was logged stays, as an unfinished run.
+    Args:
+        folder: A new folder for the run.
+        mdp: The environment's model, from `make_mdp`.
+        metric: The objective to score each policy by.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> with pg.Recorder("runs/mine", mdp, pg.AverageReward()) as recorder:
+        ...     recorder.log(pi)
+        ...     recorder.log([[0, 1], [1, 0]], env_steps=100)
+        >>> pg.load_run("runs/mine").history["gap"].round(6).tolist()
+        [1.25, 0.0]
     """
 
     def __init__(self, folder: str | os.PathLike[str], mdp: TabularMDP, metric: Objective) -> None:

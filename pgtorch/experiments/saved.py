@@ -12,7 +12,7 @@ from torch import nn
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.envs.readers.sources import World, is_file, open_world
-from pgtorch.errors import InputError
+from pgtorch.errors import InputError, printable
 from pgtorch.experiments.parts import build, part_of
 from pgtorch.experiments.records import checkpoint
 from pgtorch.experiments.records.folder import (
@@ -31,7 +31,7 @@ from pgtorch.model.policies import FixedPolicy
 from pgtorch.objectives.protocol import Objective
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """What `load_run` finds. A run recorded minimally has no world or policy, and one with no model no world."""
 
@@ -42,18 +42,24 @@ class Run:
     summary: dict[str, Any] | None  # None until the run has finished
     observations: Any = None  # what each row of the policy stands for
 
-    def _repr_html_(self) -> str:
-        """For a notebook: what was run, and its first and last logged values."""
+    @property
+    def _title(self) -> str:
         config = self.config
         state = "finished" if self.summary else "unfinished"
-        title = (
-            f"{config.env}: {config.metric} by {config.gradient} and {config.optimizer}, seed {config.seed}, {state}"
-        )
+        return f"{config.env}: {config.metric} by {config.gradient} and {config.optimizer}, seed {config.seed}, {state}"
+
+    def __repr__(self) -> str:
+        known = [name for name in ("objective", "gap") if self.summary and self.summary[name] is not None]
+        results = "".join(f", {name} {self.history[name][-1]:.6g}" for name in known)
+        return f"Run({printable(self._title)}{results})"
+
+    def _repr_html_(self) -> str:
+        """For a notebook: what was run, and its first and last logged values."""
         rows = [("", "first", "last")] + [
             (name, f"{own[0]:.6g}", f"{own[-1]:.6g}") for name, own in self.history.items() if len(own)
         ]
         cells = "".join(f"<tr>{''.join(f'<td>{html.escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
-        return f"<b>{html.escape(title)}</b><table>{cells}</table>"
+        return f"<b>{html.escape(self._title)}</b><table>{cells}</table>"
 
     @property
     def metric(self) -> Objective:
@@ -63,7 +69,23 @@ class Run:
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """A run's config, world, policy and history, whether it has finished or not."""
+    """Read a run's folder, whether or not the run has finished. It imports no code that the run names.
+
+    Args:
+        folder: A folder that `train`, `sweep` or a `Recorder` wrote.
+
+    Returns:
+        An object with the settings as `.config`, the MDP as `.world`, the latest `.policy`, the objective as
+        `.metric`, the columns of metrics.csv as `.history`, the final results as `.summary`, and as `.observations`
+        what each row of the policy stands for.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> with pg.Recorder("runs/uniform", mdp, pg.AverageReward()) as recorder:
+        ...     recorder.log(pi)
+        >>> pg.load_run("runs/uniform")
+        Run(world.npz: reward by external and external, seed 0, finished, objective 0.75, gap 1.25)
+    """
     path = Path(folder)
     config = read_config(path)
     world = read_world(path)

@@ -72,10 +72,20 @@ class _Panels:
 
 
 def plot_policy(mdp: TabularMDP | None, pi: Tensor, gamma: float = 0.9, *, time_limit: int | None = None) -> Figure:
-    """The action probabilities, v_π at `gamma`, and d_π: on the grid if the world is one, otherwise as charts.
+    """Draw a policy's action probabilities, its values and its stationary distribution, on the grid if there is one.
 
-    With no MDP it shows the probabilities alone. A timed policy [T, S, A] is shown at a few of its steps. With a
-    `time_limit`, the values count only that many steps.
+    Args:
+        mdp: The environment's model, or None to draw the probabilities alone.
+        pi: One policy's probabilities, [S, A]. A timed policy [T, S, A] is drawn at a few of its steps.
+        gamma: The discount of the values.
+        time_limit: Count only this many steps in the values.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> figure = pg.plot_policy(pg.make_mdp("pgtorch/GridWorld-v0"), pg.SoftmaxPolicy(25, 5)())
+        >>> figure.savefig("policy.png")
     """
     gamma = check_number("gamma", gamma, 0, 1)
     grid = mdp.grid if mdp else None

@@ -105,10 +105,20 @@ class _Documented(type):
 
 
 class TabularMDP(metaclass=_Documented):
-    """A finite Markov decision process. Build one with `from_outcomes`, `from_arrays` or `make_mdp`.
+    """A finite Markov decision process. Build one with `make_mdp`, `from_outcomes` or `from_arrays`.
 
-    Probabilities, rewards and a start distribution that require grad receive gradients from every exact
-    quantity. The MDP follows such tensors as an optimiser changes them; all other input is copied.
+    Probabilities, rewards and a start distribution that require grad receive gradients from every exact quantity.
+    The MDP follows such tensors as an optimiser changes them, and copies all other input.
+
+    Attributes:
+        n_states: S.
+        n_actions: A.
+        state_names: The names that a transition table gave the states, or None.
+        action_names: The same for the actions.
+
+    Example:
+        >>> pg.TabularMDP.from_arrays(transitions=[[[1], [1]]], rewards=[[0.7, 0.3]])  # a bandit with two arms
+        TabularMDP(1 states, 2 actions, 2 outcomes)
     """
 
     def __init__(
@@ -173,12 +183,25 @@ class TabularMDP(metaclass=_Documented):
         initial: Any,
         allowed: Any = None,
     ) -> Self:
-        """The general form: six lists with one entry for each outcome, and the start distribution [S].
+        """An MDP from six lists that have one entry for each thing that can follow a state and an action.
 
-        A next state may be listed twice, with the same reward or another. The length of `initial` is the
-        number of states, and every state needs outcomes for each action that is `allowed`: booleans [S, A], or
-        "listed" for those that have outcomes. A reward of −∞ also rules an action out. A state that is entered only
-        as an episode terminates needs no outcomes.
+        A next state may be listed twice, with the same reward or another. A state that is entered only as an episode
+        terminates needs no outcomes.
+
+        Args:
+            state: The state's number.
+            action: The action's number.
+            probability: Of this outcome, given the state and the action.
+            next_state: Where it leads.
+            reward: What it pays. −∞ rules the action out.
+            terminated: Whether it ends the episode.
+            initial: The start distribution, [S], whose length is the number of states.
+            allowed: Booleans [S, A], or "listed" for the actions that have outcomes. By default all are allowed.
+
+        Example:
+            >>> coin = pg.TabularMDP.from_outcomes([0, 0], [0, 0], [0.5, 0.5], [0, 0], [1, 0], [True, True], [1])
+            >>> pg.average_value(coin, [[1]], gamma=1).item()
+            0.5
         """
         initial = as_numbers("initial", initial)
         if initial.ndim != 1 or len(initial) == 0:
@@ -220,12 +243,21 @@ class TabularMDP(metaclass=_Documented):
         allowed: Any = None,
         order: str | None = None,
     ) -> Self:
-        """From transitions [S, A, S], sparse [S·A, S], or a sparse [S, S] for each action.
+        """An MDP from arrays of transition probabilities and rewards.
 
-        `order` is "state-first", "action-first" for [A, S, S], or "action-last" for [S, S, A]. Rewards are [S], [S, A],
-        or shaped as the transitions. Entering a state marked in the boolean `terminal` [S] ends the episode. Such a
-        state is worth 0, and its own rows are ignored. `initial` defaults to uniform over the other states. `allowed`
-        is as in `from_outcomes`.
+        Args:
+            transitions: p(s′|s, a), as [S, A, S], a sparse [S·A, S], or a sparse [S, S] for each action.
+            rewards: [S], [S, A], or shaped as the transitions.
+            initial: The start distribution, [S]. By default it is uniform over the states that are not terminal.
+            terminal: Booleans [S]. Entering such a state ends the episode. It is worth 0, and its own rows are
+                ignored.
+            allowed: Booleans [S, A], or "listed" for the actions that have transitions.
+            order: "state-first", "action-first" for [A, S, S], or "action-last" for [S, S, A]. It is needed if the
+                shape does not show it.
+
+        Example:
+            >>> pg.TabularMDP.from_arrays([[[0, 1]], [[0, 1]]], [[5], [0]], terminal=[False, True]).initial.tolist()
+            [1.0, 0.0]
         """
         n_states, n_actions, pair, next_state, probability, _ = entries = entries_of(transitions, order)
         ends = np.zeros(n_states, bool) if terminal is None else as_flags("terminal", terminal)
@@ -293,10 +325,18 @@ class TabularMDP(metaclass=_Documented):
     def replace(
         self, *, rewards: Any = None, outcome_rewards: Any = None, allowed: Any = None, initial: Any = None
     ) -> Self:
-        """The same world with other rewards, fewer `allowed` actions or another start distribution.
+        """A new MDP that differs from this one in the arguments that are given. A terminal state stays worth 0.
 
-        `rewards` are [S, A] or [S, A, S], and `outcome_rewards` has one for each of `outcomes`. New rewards make any
-        signal, such as a cost, an objective that shares this MDP's analysis. A terminal state stays worth 0.
+        Args:
+            rewards: [S, A] or [S, A, S]. They may be any signal, such as a cost.
+            outcome_rewards: One reward for each of `outcomes`, in place of `rewards`.
+            allowed: Booleans [S, A], which may rule more actions out.
+            initial: The start distribution, [S].
+
+        Example:
+            >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+            >>> round(pg.average_reward(mdp.replace(rewards=[[0, 1], [0, 1]]), pi).item(), 6)  # how often it switches
+            0.5
         """
         if rewards is not None and outcome_rewards is not None:
             raise InputError("give either rewards or outcome_rewards, not both.")
@@ -344,10 +384,10 @@ class TabularMDP(metaclass=_Documented):
         return continuing
 
     def to_arrays(self) -> Arrays:
-        """Dense transitions [S, A, S], mean rewards [S, A], initial and terminal, as `from_arrays` takes them.
+        """Dense transitions [S, A, S], mean rewards [S, A], initial [S] and terminal [S], as `from_arrays` takes them.
 
-        Where marking states cannot say which outcomes terminate, those lead to one extra, terminal state. An action
-        that is not allowed stays put and pays −∞.
+        It adds a terminal state if termination depends on the transition and not on the state. An action that is not
+        allowed stays in place and pays −∞.
         """
         table, n = self.table, self.n_states
         self.check_dense(self.n_actions)

@@ -43,7 +43,19 @@ class _Masked(nn.Module):
 
 
 class SoftmaxPolicy(_Masked):
-    """A table with one logit for each state and action: π(a|s) ∝ exp(logits[s, a]). It starts uniform."""
+    """A table with one logit for each state and action, so that π(a|s) ∝ exp(logits[s, a]). It starts uniform.
+
+    Calling it gives the probabilities [S, A]. Its parameter is `.logits`.
+
+    Args:
+        n_states: S.
+        n_actions: A.
+        allowed: Booleans [S, A], such as `mdp.allowed`. Other actions get probability 0.
+
+    Example:
+        >>> pg.SoftmaxPolicy(2, 2, allowed=[[True, True], [True, False]])().tolist()
+        [[0.5, 0.5], [1.0, 0.0]]
+    """
 
     def __init__(self, n_states: int, n_actions: int, allowed: Any = None) -> None:
         shape = check_count("n_states", n_states), check_count("n_actions", n_actions)
@@ -75,7 +87,20 @@ def is_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
 
 
 class LinearSoftmaxPolicy(_Masked):
-    """π(a|s) ∝ exp(features[s, a] · weights), for features [S, A, F]. States with equal features are aliased."""
+    """A log-linear policy, π(a|s) ∝ exp(features[s, a] · weights). It starts uniform.
+
+    Calling it gives the probabilities [S, A]. Its parameter is `.weights` [F]. It acts alike in states with equal
+    features.
+
+    Args:
+        features: Of each state and action, [S, A, F].
+        allowed: Booleans [S, A], such as `mdp.allowed`. Other actions get probability 0.
+
+    Example:
+        >>> policy = pg.LinearSoftmaxPolicy(torch.randn(3, 2, 5))
+        >>> list(policy().shape), list(policy.weights.shape)
+        ([3, 2], [5])
+    """
 
     features: Tensor
 
@@ -90,7 +115,21 @@ class LinearSoftmaxPolicy(_Masked):
 
 
 class MLPPolicy(_Masked):
-    """One hidden layer of tanh units from state features [S, F] to logits. It starts uniform."""
+    """A network with one hidden layer of tanh units, from a state's features to its logits. It starts uniform.
+
+    Calling it gives the probabilities [S, A].
+
+    Args:
+        features: Of each state, [S, F].
+        n_actions: A.
+        hidden: The number of hidden units.
+        generator: The source of the first layer's random weights.
+        allowed: Booleans [S, A], such as `mdp.allowed`. Other actions get probability 0.
+
+    Example:
+        >>> pg.MLPPolicy(torch.eye(2), n_actions=2)().tolist()
+        [[0.5, 0.5], [0.5, 0.5]]
+    """
 
     features: Tensor
 

@@ -162,7 +162,25 @@ def outcome_chances(mdp: TabularMDP, pi: Tensor) -> tuple[Tensor, Array]:
 
 @not_compiled
 def return_distribution(mdp: TabularMDP, pi: Tensor, metric: Objective, *, lengths: bool = False) -> Distribution:
-    """The exact distribution of the return whose mean is `metric`, differentiable by `pi`."""
+    """The exact distribution of an episode's return, whose mean is the objective.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        metric: A `FiniteHorizon`, or an `AverageValue` if episodes have a greatest length. It may have no entropy
+            bonus or KL penalty.
+        lengths: Whether to give the joint distribution of the return and the episode's length.
+
+    Returns:
+        An object with `.returns` [K], ascending, and their differentiable `.probabilities` [..., K]. With `lengths`
+        it also has `.lengths` [K]. Every return that some policy can earn is listed, up to 100,000.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> found = pg.return_distribution(mdp, pi, pg.FiniteHorizon(1))
+        >>> found.returns.tolist(), found.probabilities.tolist()
+        ([0.0, 1.0, 2.0], [0.5, 0.25, 0.25])
+    """
     pi, returns = as_policy(mdp, pi), returns_of(metric)
     refuse_replay("`return_distribution` has no kernel")
     if returns.long_run:

@@ -42,10 +42,27 @@ MAX_TIME_LIMIT = 10_000_000
 
 @dataclass(frozen=True)
 class FiniteHorizon:
-    """The objective E[Σ_{t<T} γᵗ R_{t+1} + γᵀ final_values(S_T)] for T = `time_limit`. Call it as `metric(mdp, pi)`.
+    """The objective of the expected return within a time limit.
 
-    Nothing is earned after termination, not even a final value. With `timed`, `pi` has a table for each step,
-    [..., T, S, A]. A batch of exactly T policies needs `timed=False`. Either way `optimum` gives the best timed policy.
+    Call it as `metric(mdp, pi)` for a differentiable tensor [...]. Its `optimum` is the best policy that knows the
+    step, [T, S, A].
+
+    Args:
+        time_limit: The number of steps T that count.
+        gamma: The discount, from 0 to 1.
+        weights: The distribution of the first state: "initial", "uniform", a state's index, or probabilities [S].
+        entropy: The weight τ of a bonus on each step for the entropy of the policy in that state.
+        final_values: What each state is worth after T steps, [S]. An episode that has terminated gets none.
+        timed: True if `pi` has a table for each step, [..., T, S, A]. Otherwise it is [..., S, A], and a batch of
+            exactly T policies needs False.
+        kl: The weight β of a penalty on each step for the KL divergence of the policy from `reference` in that
+            state.
+        reference: Action probabilities [S, A]. By default they are uniform over the allowed actions.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> round(pg.FiniteHorizon(4)(mdp, pi).item(), 6)
+        3.0
     """
 
     time_limit: int

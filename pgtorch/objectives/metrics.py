@@ -67,9 +67,21 @@ class _Metric:
 
 @dataclass(frozen=True)
 class AverageReward(_Metric):
-    """The long-run objective r̄_π = Σ_s d_π(s) r_π(s). Call it as `metric(mdp, pi)`.
+    """The objective r̄_π = Σ_s d_π(s) r_π(s), the reward per step in the long run.
 
-    `entropy` = τ adds τ H(π(·|s)) to r_π(s), and `kl` = β subtracts β KL(π(·|s) ‖ `reference`(·|s)).
+    Call it as `metric(mdp, pi)`, with `pi` [..., S, A], for a differentiable tensor [...]. Episodes restart as they
+    end.
+
+    Args:
+        entropy: The weight τ of a bonus on each step for the entropy of the policy in that state.
+        kl: The weight β of a penalty on each step for the KL divergence of the policy from `reference` in that
+            state.
+        reference: Action probabilities [S, A]. By default they are uniform over the allowed actions.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> round(pg.AverageReward()(mdp, pi).item(), 6)
+        0.75
     """
 
     entropy: float = 0.0
@@ -86,9 +98,24 @@ class AverageReward(_Metric):
 
 @dataclass(frozen=True)
 class AverageValue(_Metric):
-    """The discounted objective v̄_π = Σ_s d(s) v_π(s), where `weights` gives d. Call it as `metric(mdp, pi)`.
+    """The objective v̄_π = Σ_s d(s) v_π(s), the expected discounted return.
 
-    `entropy` = τ adds τ H(π(·|s)) to r_π(s), and `kl` = β subtracts β KL(π(·|s) ‖ `reference`(·|s)).
+    Call it as `metric(mdp, pi)`, with `pi` [..., S, A], for a differentiable tensor [...].
+
+    Args:
+        gamma: The discount, from 0 to 1. With 1 the objective is the expected total reward of an episode.
+        weights: The distribution d of the first state: "initial" (the environment's own), "uniform", "stationary", a
+            state's index, or probabilities [S].
+        entropy: The weight τ of a bonus on each step for the entropy of the policy in that state.
+        kl: The weight β of a penalty on each step for the KL divergence of the policy from `reference` in that
+            state.
+        reference: Action probabilities [S, A]. By default they are uniform over the allowed actions.
+
+    Example:
+        >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
+        >>> pg.AverageValue(0.5)(mdp, policy()).backward()
+        >>> policy.logits.grad.round(decimals=6).tolist()
+        [[0.1875, -0.1875], [0.5625, -0.5625]]
     """
 
     gamma: float
@@ -118,18 +145,45 @@ _AVERAGE_REWARD, _named_average_value = AverageReward(), lru_cache(maxsize=16)(A
 def average_value(
     mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float, weights: Weights = "initial"
 ) -> Float[Tensor, "*batch"]:
-    """v̄_π = Σ_s d(s) v_π(s), where `weights` gives d: "initial", "uniform", a state, or a distribution.
+    """The average value v̄_π = Σ_s d(s) v_π(s), which is `AverageValue(gamma, weights)(mdp, pi)`.
 
-    With "stationary", both d = d_π and v_π are those of `mdp.continuing()`, v̄_π = r̄_π / (1 − γ), and the
-    gradient includes the change in d_π. With γ = 1 it is the expected total reward.
+    With stationary weights, episodes restart as they end, v̄_π = r̄_π / (1 − γ), and the gradient includes the
+    change in d_π.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        gamma: The discount, from 0 to 1.
+        weights: The distribution d of the first state: "initial" (the environment's own), "uniform", "stationary", a
+            state's index, or probabilities [S].
+
+    Returns:
+        v̄_π, [...].
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> round(pg.average_value(mdp, pi, 0.5).item(), 6)
+        1.5
     """
     is_named = type(gamma) is float and isinstance(weights, str)
     return (_named_average_value if is_named else AverageValue)(gamma, weights)(mdp, pi)
 
 
 def average_reward(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch"]:
-    """Long-run reward per step, r̄_π = Σ_s d_π(s) r_π(s).
+    """The average reward r̄_π = Σ_s d_π(s) r_π(s), which is `AverageReward()(mdp, pi)`.
 
-    Episodes restart when they end. The gradient includes the change in d_π.
+    Episodes restart as they end. The gradient includes the change in d_π.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+
+    Returns:
+        r̄_π, [...].
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> round(pg.average_reward(mdp, pi).item(), 6)
+        0.75
     """
     return _AVERAGE_REWARD(mdp, pi)

@@ -22,15 +22,29 @@ _ONLY_THE_VALUE = "with limits on costs, only the first derivative of the optimu
 
 @not_compiled
 def optimum(mdp: TabularMDP, metric: Objective, *, costs: Any = None, limits: Any = None) -> Optimum:
-    """The best value of `metric` over all policies, and a policy that has it. That is best from every state.
+    """The best value of an objective over all policies, and a policy that has it.
 
-    With γ = 1 it searches the policies whose total reward is defined from the weighted states, and raises if
-    there is none or if that reward has no upper bound. If the model requires grad, the value is a tensor, and it and
-    the policy have first and second derivatives by the model.
+    With γ = 1 it searches the policies whose total reward is defined, and raises if there is none or if that reward
+    has no upper bound.
 
-    With `costs` [K, S, A] or [K, S, A, S], it is the best policy whose same metric of each cost is at most its entry
-    of `limits` [K]. That policy is randomised in general, and best from the weighted states only. `multipliers` [K] is
-    then what one more unit of each limit is worth, and the value has a first derivative.
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        metric: The objective.
+        costs: K tables of costs, [K, S, A] or [K, S, A, S].
+        limits: The most that the same objective may come to with each cost in place of the reward, [K].
+
+    Returns:
+        An object with `.value` and `.policy` [S, A]. With no costs, that policy is best from every state. With costs
+        it is best from the objective's first states, and `.multipliers` [K] says what one more unit of each limit is
+        worth.
+
+        The value is a float, or a tensor if the model requires grad. It and the policy then have first and second
+        derivatives by the model. With costs, only the value has a derivative, and only a first one.
+
+    Example:
+        >>> best = pg.optimum(pg.make_mdp("pgtorch/Kakade-v0"), pg.AverageReward())
+        >>> round(best.value, 6), best.policy.argmax(-1).tolist()
+        (2.0, [1, 0])
     """
     if costs is None and limits is None:
         return unconstrained_optimum(mdp, metric)

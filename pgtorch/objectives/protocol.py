@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,6 +83,12 @@ class Optimum:
     policy: Any
     multipliers: Tensor | None = None
 
+    def __repr__(self) -> str:
+        value = self.value.item() if isinstance(self.value, Tensor) else self.value
+        policy = "" if self.policy is None else f", policy of shape {list(np.shape(self.policy))}"
+        prices = "" if self.multipliers is None else ", ".join(f"{price:.6g}" for price in self.multipliers.tolist())
+        return f"Optimum(value {value:.6g}{policy}{prices and f', multipliers [{prices}]'})"
+
     @staticmethod
     def of(value: Any, policy: Any, multipliers: Tensor | None = None) -> "Optimum":
         is_kept = isinstance(value, Tensor) and differentiated(value)
@@ -126,10 +133,24 @@ def returns_of(metric: Objective) -> Returns:
 
 @torch.no_grad()
 def advantages(mdp: TabularMDP, pi: Any, metric: Objective) -> Tensor:
-    """A_π(s, a): q_π, with the metric's entropy bonus, less its mean under π. It carries no derivative.
+    """The advantages A_π(s, a): the action values of an objective, less their mean under π.
 
-    It is 0 for an action that is not allowed. In the long run q_π is differential, except in states whose actions
-    choose between classes of unequal gain: there it is that gain.
+    They include any entropy bonus or KL penalty. For the average reward the action values are differential, except
+    in a state whose actions lead to closed classes with different average rewards, where they are those average
+    rewards.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        metric: The objective.
+
+    Returns:
+        A_π, [..., S, A], with no derivative. It is 0 for an action that is not allowed.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.advantages(mdp, pi, pg.AverageValue(0.5)).round(decimals=6).tolist()
+        [[0.375, -0.375], [1.125, -1.125]]
     """
     method = _method(metric, "advantages", "Give it that method, or step by its gradient, as Adam does.")
     return torch.as_tensor(method(mdp, as_policy(mdp, pi)))

@@ -34,7 +34,20 @@ def chain_of(mdp: TabularMDP, pi: Tensor, gamma: float) -> Chain:
 
 @not_compiled
 def policy_rewards(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
-    """r_π(s) = Σ_a π(a|s) r(s, a)."""
+    """The mean reward of one step from each state, r_π(s) = Σ_a π(a|s) r(s, a).
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+
+    Returns:
+        r_π, [..., S].
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.policy_rewards(mdp, pi).tolist()
+        [0.5, 1.0]
+    """
     pi = as_policy(mdp, pi)
     weights, reward = _outcome_weights(mdp, pi)
     return restore_batch(pi, add_up(weights * reward, mdp.state, mdp.n_states))
@@ -42,9 +55,22 @@ def policy_rewards(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Te
 
 @not_compiled
 def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S S"]:
-    """The dense P_π in v_π = r_π + γ P_π v_π. A row falls short of 1 by the chance of terminating.
+    """The matrix P_π of moves between states, as in the Bellman equation v_π = r_π + γ P_π v_π.
 
-    For the P_π in d_πᵀ P_π = d_πᵀ, pass `mdp.continuing()`.
+    A row sums to 1 less the probability of terminating. For the matrix whose stationary distribution is d_π, pass
+    `mdp.continuing()`.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+
+    Returns:
+        P_π, [..., S, S].
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.policy_transitions(mdp, pi).tolist()
+        [[0.5, 0.5], [0.5, 0.5]]
     """
     pi = as_policy(mdp, pi)
     n = mdp.n_states
@@ -56,7 +82,21 @@ def policy_transitions(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Floa
 
 @not_compiled
 def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S"]:
-    """v_π = r_π + γ P_π v_π. With γ = 1 it is the expected total reward, which every state must have."""
+    """The state values v_π, which solve the Bellman equation v_π = r_π + γ P_π v_π.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        gamma: The discount, from 0 to 1. With 1, the expected total reward must be defined from every state.
+
+    Returns:
+        v_π, [..., S].
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.state_values(mdp, pi, 0.5).round(decimals=6).tolist()
+        [1.25, 1.75]
+    """
     pi = as_policy(mdp, pi)
     gamma = check_number("gamma", gamma, 0, 1)
     return quantity(mdp, pi, VALUES, gamma, lambda pi: restore_batch(pi, chain_of(mdp, pi, gamma).values()[:, :-1]))
@@ -64,9 +104,20 @@ def state_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float)
 
 @not_compiled
 def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float) -> Float[Tensor, "*batch S A"]:
-    """q_π(s, a) = r(s, a) + γ E[v_π(next state)]. Nothing is earned after a terminating outcome.
+    """The action values q_π(s, a) = r(s, a) + γ E[v_π(next state)]. Nothing is earned after termination.
 
-    It is −∞ for an action that is not allowed.
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        gamma: The discount, from 0 to 1.
+
+    Returns:
+        q_π, [..., S, A], which is −∞ for an action that is not allowed.
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.action_values(mdp, pi, 0.5).round(decimals=6).tolist()
+        [[1.625, 0.875], [2.875, 0.625]]
     """
     pi = as_policy(mdp, pi)
     gamma = check_number("gamma", gamma, 0, 1)
@@ -78,24 +129,66 @@ def action_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float
 def discounted_occupancy(
     mdp: TabularMDP, pi: Float[Tensor, "*batch S A"], gamma: float, weights: Weights = "initial"
 ) -> Float[Tensor, "*batch S"]:
-    """Σ_t γᵗ Pr(S_t = s) with S₀ ~ `weights`, not normalised.
+    """The discounted number of visits to each state, ρ_π(s) = Σ_t γᵗ Pr(S_t = s). It is not normalised.
 
-    With stationary weights it is that of the continuing task, d_π / (1 − γ).
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+        gamma: The discount, from 0 to 1.
+        weights: The distribution of the first state, as for `average_value`. With "stationary" the result is d_π /
+            (1 − γ).
+
+    Returns:
+        ρ_π, [..., S].
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.discounted_occupancy(mdp, pi, 0.5, weights=0).round(decimals=6).tolist()
+        [1.5, 0.5]
     """
     return AverageValue(gamma, weights).occupancy(mdp, pi)
 
 
 def stationary_distribution(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
-    """d_π, the long-run share of time in each state from the start distribution, so d_πᵀ P_π = d_πᵀ.
+    """The share of time d_π that is spent in each state in the long run, with a restart after each episode.
 
-    It is defined for periodic chains, transient states and several closed classes too.
+    It is measured from the start distribution, so it is also defined for periodic chains and for those with several
+    closed classes.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+
+    Returns:
+        d_π, [..., S].
+
+    Example:
+        >>> mdp = pg.make_mdp("pgtorch/Kakade-v0")
+        >>> pg.stationary_distribution(mdp, [[0.25, 0.75], [0.75, 0.25]]).round(decimals=6).tolist()
+        [0.25, 0.75]
     """
     return AverageReward().occupancy(mdp, pi)
 
 
 @not_compiled
 def differential_values(mdp: TabularMDP, pi: Float[Tensor, "*batch S A"]) -> Float[Tensor, "*batch S"]:
-    """The bias h = r_π − g + P_π h, where g is each state's gain, with a stationary mean of 0 in each closed class."""
+    """The differential values h_π: how much more than the average reward is earned in all from each state.
+
+    They solve h = r_π − g + P_π h, where g is each state's average reward, and their mean under d_π is 0 in each
+    closed class.
+
+    Args:
+        mdp: The environment's model, from `make_mdp`.
+        pi: The action probabilities, [..., S, A].
+
+    Returns:
+        h_π, [..., S].
+
+    Example:
+        >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
+        >>> pg.differential_values(mdp, pi).round(decimals=6).tolist()
+        [-0.25, 0.25]
+    """
     pi = as_policy(mdp, pi)
     return quantity(
         mdp, pi, BIAS, None, lambda pi: restore_batch(pi, LongRun().chain(mdp, checked(mdp, pi)).bias()[:, :-1])
