@@ -293,9 +293,10 @@ def to_gradient(pi: Array, visits: Array, result: Array) -> None:
 
 @lean_kernel
 def _evaluate(
-    problem: Problem, pi: Array, bonus: Array, weights: Array, found: FirstOrder, whole: Array, done: int
-) -> None:
-    """Fill what is `found`, with the value NaN where it declines.
+    problem: Problem, pi: Array, bonus: Array, weights: Array, found: FirstOrder, whole: Array, done: int,
+    is_gradient: bool,
+) -> None:  # fmt: skip
+    """Fill what is `found`, with the value NaN where it declines. Unless `is_gradient`, the table is of advantages.
 
     `done` is 0 or, for a single policy, the number of fronts that `whole` already holds eliminated.
     """
@@ -308,36 +309,34 @@ def _evaluate(
         if factorise(problem, pi[member], bonus[member], space, root, 0.0, done):
             found.value[member] = find_metric(problem, space, weights[member % len(weights)])
         if len(found.gradient) and not math.isnan(found.value[member]):
+            if len(problem.roots) and not is_gradient:
+                anchor(problem, pi[member], bonus[member], space)
             find_action_values(problem, space, found.gradient[member], 1.0)
-            to_gradient(pi[member], space.visits, found.gradient[member])
-            for s in range(bonus.shape[1]):
+            for s in range(found.by_bonus.shape[1]):
                 found.by_bonus[member, s] = space.visits[s]
+            if not is_gradient:
+                for s in range(pi.shape[1]):
+                    space.visits[s] = 1
+            to_gradient(pi[member], space.visits, found.gradient[member])
 
 
-@lean_kernel
+@step_kernel
 def all_terms(
     problem: Problem, weights: Array, allowed: Array, scale: float, is_gradient: bool, whole: Array,
     pi: Array, bonus: Array, value: Array, table: Array, visits: Array,
 ) -> bool:  # fmt: skip
-    """Fill `value`, `visits`, and `table` with the gradient or else the advantages. Returns if it declined."""
-    space = divide(problem, len(allowed), whole)
+    """`_evaluate` for a replay, with the objective times `scale`. Returns whether it declined."""
     for k in range(len(pi)):
-        policy, own_bonus, q = pi[k, 0], bonus[k, 0], table[k, 0]
-        clear(space)
-        if not factorise(problem, policy, own_bonus, space, first_root(problem), 0.0):
-            return True
-        value[k] = scale * find_metric(problem, space, weights[k % len(weights)])
+        clear(divide(problem, len(allowed), whole))
+        found = FirstOrder(value[k : k + 1], table[k], visits[k])
+        _evaluate(problem, pi[k], bonus[k], weights[k % len(weights) :], found, whole, np.int64(0), is_gradient)
         if math.isnan(value[k]):
             return True
-        if len(problem.roots) and not is_gradient:
-            anchor(problem, policy, own_bonus, space)
-        find_action_values(problem, space, q, 1.0)
+        value[k] *= scale
         for s in range(len(allowed)):
-            visits[k, 0, s] = scale * space.visits[s]
-            space.visits[s] = visits[k, 0, s] if is_gradient else 1.0
-        to_gradient(policy, space.visits, q)
+            visits[k, 0, s] *= scale
         for entry in range(allowed.size):
-            at(q, entry)[0] *= at(allowed, entry)[0]
+            at(table[k], entry)[0] *= at(allowed, entry)[0] * (scale if is_gradient else 1.0)
     return False
 
 
@@ -376,23 +375,22 @@ def first_order(mdp: TabularMDP, problem: Problem, weights: Array, pi: Array, bo
         own = weights if len(weights) < 2 else weights[first:stop]
         space, done = begun or (new_space(mdp, problem.gamma), 0)
         part = found if stop - first == len(pi) else FirstOrder(*(array[first:stop] for array in found))
-        _evaluate(problem, pi[first:stop], bonus[first:stop], own, part, space, done)
+        _evaluate(problem, pi[first:stop], bonus[first:stop], own, part, space, done, True)
 
     spread(task, len(pi), analysis.work, analysis.is_tiled)
 
 
 def advantages(mdp: TabularMDP, problem: Problem, pi: Array, bonus: Array) -> Array | None:
     """None if it declines a policy, or if a class that is never reached has a gain of its own."""
+    if len(problem.roots) > 1:
+        return None
     analysis = mdp.derived(analyse)
-    value, table, visits = np.empty(len(pi)), np.empty(pi.shape), np.empty(pi.shape[:2])
-    constants = problem, mdp.table.initial[None], mdp.mask.astype(float), 1.0, False
-    declined = [len(problem.roots) > 1]
+    found = FirstOrder(np.empty(len(pi)), np.empty(pi.shape), np.empty((len(pi), 0)))
 
     def task(first: int, stop: int) -> None:
-        policies, own_bonus, own_table, own_visits = (part[first:stop, None] for part in (pi, bonus, table, visits))
+        part = FirstOrder(*(array[first:stop] for array in found))
         space = new_space(mdp, problem.gamma)
-        declined.append(all_terms(*constants, space, policies, own_bonus, value[first:stop], own_table, own_visits))
+        _evaluate(problem, pi[first:stop], bonus[first:stop], mdp.table.initial[None], part, space, 0, False)
 
-    if not declined[0]:
-        spread(task, len(pi), analysis.work, analysis.is_tiled)
-    return None if any(declined) else table
+    spread(task, len(pi), analysis.work, analysis.is_tiled)
+    return None if np.isnan(found.value).any() else found.gradient * mdp.mask
