@@ -24,7 +24,7 @@ import numba
 from pgtorch._runtime.disk import replacing
 from pgtorch._runtime.private import private
 
-_TOOLS = "calls.py", "compiled.py", "intrinsics.py", "lanes.py", "products.py", "threads.py"
+_TOOLS = "calls.py", "compiled.py", "intrinsics.py", "lanes.py", "products.py", "threads.py", "unrolling.py"
 _KEPT_SECONDS = 30 * 24 * 3600
 
 

@@ -10,6 +10,7 @@ from numba.extending import overload
 
 from pgtorch._runtime.cache import KernelCache
 from pgtorch._runtime.private import private
+from pgtorch._runtime.unrolling import compiler_options
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Pointer: TypeAlias = Any  # the address of an element, inside a kernel: p[i] has no bounds check
@@ -30,7 +31,7 @@ def _compiler(fastmath: Any = False, forceinline: bool = False, **undocumented: 
     def decorate(function: Function) -> Function:
         if IS_INTERPRETED:
             return np.errstate(all="ignore")(function)
-        own = options(no_cfunc_wrapper=True, **undocumented)
+        own = options(no_cfunc_wrapper=True, **undocumented) | compiler_options()
         compiled = numba.njit(nogil=True, fastmath=fastmath, forceinline=forceinline, **own)(function)
         if not (forceinline and own.get("no_cpython_wrapper")):  # those are kept in their callers
             compiled._cache = KernelCache(function)
@@ -57,7 +58,8 @@ def by_type(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
         return kernels[type(arguments[0])](*arguments)
 
     def offer(kind: type, chosen: Any) -> None:
-        own = options(_nrt=False) | {"forceinline": True, "fastmath": chosen.targetoptions["fastmath"]}
+        own = options(_nrt=False) | compiler_options()
+        own |= {"forceinline": True, "fastmath": chosen.targetoptions["fastmath"]}
         define = overload(method, strict=False, jit_options=own)
         define(lambda *types: chosen.py_func if types[0].instance_class is kind else None)
         method.__module__ = chosen.__module__  # where the cache looks for what it is made of

@@ -18,6 +18,12 @@ NAMES = {
     "optimizer_hooks": ("torch.optim.optimizer", "_global_optimizer_pre_hooks"),
     # Without this, kernels count references and have wrappers that they do not need.
     "options": ("numba.core.cpu", "CPUTargetOptions._nrt"),
+    # Without these, kernels take longer to compile.
+    "compiler_base": ("numba.core.compiler", "CompilerBase"),
+    "pass_builder": ("numba.core.compiler", "DefaultPassBuilder"),
+    "register_pass": ("numba.core.compiler_machinery", "register_pass"),
+    "lower": ("numba.core.lowering", "Lower"),
+    "lowering_pass": ("numba.core.typed_passes", "NativeLowering"),
     # Without these, each process compiles for itself.
     "rebuild": ("numba.core.compiler", "CompileResult._rebuild"),
     "reduce": ("numba.core.compiler", "CompileResult._reduce"),
