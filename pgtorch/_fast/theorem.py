@@ -7,7 +7,7 @@ those, and all higher derivatives.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -293,7 +293,7 @@ def to_gradient(pi: Array, visits: Array, result: Array) -> None:
 
 @lean_kernel
 def _evaluate(
-    problem: Problem, pi: Array, bonus: Array, weights: Array, found: FirstOrder, whole: Array, done: int,
+    problem: Problem, pi: Array, bonus: Array, weights: Array, found: FirstOrder, whole: Array, done: Any,
     is_gradient: bool,
 ) -> None:  # fmt: skip
     """Fill what is `found`, with the value NaN where it declines. Unless `is_gradient`, the table is of advantages.

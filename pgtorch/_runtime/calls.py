@@ -77,6 +77,18 @@ def _words(value: Any) -> int:
     return _WORDS_PER_ARRAY + 2 * value.ndim if isinstance(value, np.ndarray) else 1
 
 
+def _outline(value: Any) -> Any:
+    """All that Numba's type of `value` depends on. It takes far less time to find than that type."""
+    if isinstance(value, tuple):
+        return type(value), *map(_outline, value)
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.c_contiguous, value.flags.f_contiguous, value.flags.writeable
+    return (int, value >> 63) if type(value) is int else type(value)
+
+
+_types: dict[Any, Any] = {}  # by their outlines
+
+
 @functools.lru_cache(maxsize=1024)
 def _entry(kernel: Any, kind: Any) -> Any:
     """The C function that calls `kernel` with arguments of this `kind`. That of a user's kernel is not kept on disk."""
@@ -102,8 +114,10 @@ def bind(kernel: Callable[..., bool], *arguments: Any) -> Call:
         call = functools.partial(kernel, *arguments)
         _in_python[id(call)] = call
         return Call(id(call), 0, call)
+    if (outline := _outline(arguments)) not in _types:
+        _types[outline] = numba.typeof(arguments)
     memory: Array = np.zeros(_words(arguments), np.int64)
     address = memory.ctypes.data
-    entry = _entry(kernel, numba.typeof(arguments))
+    entry = _entry(kernel, _types[outline])
     _pack(address, arguments)
     return Call(entry.address, address, (entry, memory, arguments))
