@@ -6,7 +6,7 @@ OLDEST := $(shell sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' py
 CORE := $(addprefix tests/,model objectives solver estimators analysis agents/test_loop.py)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test test-slow test-definitions test-oldest lint bench
+.PHONY: train test test-slow test-definitions test-oldest lint docs bench
 
 train: .venv/.core
 	$(BIN)/python -m pgtorch.train $(ARGS)
@@ -28,6 +28,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/accuracy.py

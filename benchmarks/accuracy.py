@@ -29,7 +29,7 @@ def by_autograd(function, logits):
     return torch.autograd.grad(value, leaf)[0], value.detach()
 
 
-print("| σ | `torch.linalg.solve` | compiled | dense |\n|---|---|---|---|")
+print("| σ | `torch.linalg.solve` | the kernel | plain PyTorch |\n|---|---|---|---|")
 for sigma in (1, 5, 10, 20, 40, 80):
     errors = []
     for logits in sigma * torch.randn(5, 25, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0)):

@@ -17,7 +17,7 @@ import pgtorch as pg
 from support import ROOT, close, run, uniform
 
 matplotlib.use("agg")
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def example(name, **size):
@@ -167,10 +167,11 @@ def test_projected_ascent_reaches_the_optimum():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_docs_code_runs_and_their_links_lead_somewhere(page):
+def test_the_docs_code_runs_and_their_links_lead_somewhere(page, monkeypatch):
     """Python blocks run as they are. Commands run with few updates, and the files that they name come first."""
     text, names = page.read_text(), {}
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(Path.cwd())
     for kind, name, code in re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', text, re.S | re.M):
         if name:
             Path(name).write_text(re.sub(r"updates = \d+", "updates = 2", code))

@@ -246,7 +246,7 @@ class TabularMDP(metaclass=_Documented):
         """An MDP from arrays of transition probabilities and rewards.
 
         Args:
-            transitions: p(s′|s, a), as [S, A, S], a sparse [S·A, S], or a sparse [S, S] for each action.
+            transitions: Probabilities [S, A, S], a sparse [S·A, S], or a sparse [S, S] for each action.
             rewards: [S], [S, A], or shaped as the transitions.
             initial: The start distribution, [S]. By default it is uniform over the states that are not terminal.
             terminal: Booleans [S]. Entering such a state ends the episode. It is worth 0, and its own rows are
