@@ -1,6 +1,7 @@
 """Telling a slip of the keyboard from a new name, which in a table would make a new state."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from difflib import SequenceMatcher
@@ -15,8 +16,9 @@ def _as_seen(name: str) -> str:
 
 
 def _as_meant(name: str) -> str | Decimal:
-    """What is left of a name without its case, its spacing and its way of writing a number."""
-    plain = re.sub(r"(?<!\d) | (?!\d)", "", _as_seen(name).casefold())
+    """What is left of a name without its case, spacing and full stop, and its way of writing letters and numbers."""
+    plain = re.sub(r"(?<!\d) | (?!\d)", "", unicodedata.normalize("NFKC", _as_seen(name)).casefold())
+    plain = re.sub(r"(?<=[^\W\d]{2})\.$", "", plain)
     if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]\d{1,3})?", plain):
         return Decimal(plain)
     return re.sub(r"(?<=\d)\.0+(?![\d.])", "", plain)
@@ -28,7 +30,7 @@ def find_twins(names: Sequence[str]) -> tuple[int, str] | None:
     for index, name in enumerate(names):
         twin = seen.setdefault(_as_meant(name), name)
         if twin != name:
-            how = "what cannot be seen" if _as_seen(twin) == _as_seen(name) else "case, spacing or number format"
+            how = "what cannot be seen" if _as_seen(twin) == _as_seen(name) else "case, spacing or format"
             return index, f"{name!r} and {twin!r} differ only in {how}. Spell them alike, or rename one"
     return None
 

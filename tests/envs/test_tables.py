@@ -62,6 +62,8 @@ def test_a_named_table(capsys):
         (";-2", ";", "line 4: the reward is missing"),
         (";-2", ";-2;7", "line 4: this row has 6 cells"),
         ("repair;working", "repair;Working", "line 4: 'Working' and 'working' differ only in case"),
+        ("broken;sell", "broken.;sell", "line 5: 'broken.' and 'broken' differ only in case, spacing or format"),
+        ("broken;sell", "ｂｒｏｋｅｎ;sell", "line 5: .* differ only in case, spacing or format"),
         ("broken;sell", "Broken;sell", "line 5: 'Broken' and 'broken' differ only in case"),
         ("repair;working", "repair;wroking", "line 4: 'wroking' has no rows.*like 'working'.*terminal=wroking"),
         ("broken;sell", "borken;sell", "line 5: no row leads to 'borken'.*like 'broken'.*initial=borken"),
