@@ -90,8 +90,8 @@ class GRPO:
         trace, start = self._trace(mdp, pi, metric)
         policies = trace.policies(mdp, pi)
         count = self.groups * self.group_size
-        sizes = {"episodes": count, "horizon": trace.horizon, "group_size": self.group_size}
-        steps = sample(mdp, policies, start=start, generator=generator, **sizes)
+        shape = {"episodes": count, "horizon": trace.horizon, "group_size": self.group_size}
+        steps = sample(mdp, policies, start=start, generator=generator, **shape)
         is_cut = steps.truncated[..., -1].double()
         if self.horizon is None:
             trace.check_cuts(is_cut)
@@ -106,10 +106,11 @@ class GRPO:
 
         bonus, pull, elsewhere = self._regularisers(mdp, policies, trace.returns)
         rewards = steps.rewards if bonus is None else steps.rewards + bonus.take(pairs) * mask
-        returns = rewards @ discounts
+        returns, sizes = rewards @ discounts, rewards.abs() @ discounts
         if len(final := torch.from_numpy(trace.final_values(mdp.n_states))):
-            returns = returns + trace.fade**trace.horizon * final.take(steps.next_states[..., -1]) * is_cut
-        advantages = self._advantages(returns, rewards.abs() @ discounts)[..., None]
+            last = trace.fade**trace.horizon * final.take(steps.next_states[..., -1]) * is_cut
+            returns, sizes = returns + last, sizes + last.abs()
+        advantages = self._advantages(returns, sizes)[..., None]
         if pull is not None:
             advantages = advantages + discounts * pull.take(pairs)
             returns = returns + (elsewhere.take(pairs) * mask) @ discounts
@@ -144,6 +145,7 @@ class GRPO:
         if not kl:
             return bonus, None, None
         penalty = torch.from_numpy(returns.penalty.rewards(mdp)) - kl * logs
+        penalty = penalty * (penalty.abs() > 1e-15 * kl * (1 - logs))  # at the reference, only rounding would be left
         if self.kl_term == "reward":
             return bonus + penalty, None, None
         return bonus, penalty if self.kl_term == "k2" else kl * (penalty / kl).expm1(), penalty

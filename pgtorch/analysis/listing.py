@@ -1,7 +1,7 @@
 """The exact moments of anyone's estimator, by calling it once on every batch that `sample` can give."""
 
 import contextlib
-import pickle
+import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,14 +23,16 @@ from pgtorch.objectives.protocol import Objective, check_objective, is_timed
 from pgtorch.sampling.batches import COUNTLESS, Batches, Request, stacked, stand_in
 from pgtorch.sampling.chance import Chance, Unlistable
 from pgtorch.sampling.global_chance import seeded_globals
+from pgtorch.sampling.setup import draw_seeds
 
 MAX_BATCHES = 100_000
 _MAX_STEPS = 50_000_000  # in all of them, padding included
 _FEW_BATCHES = 5000  # so few are listed in every order
 _SHUFFLES = 2  # with more, other orders that must give the same moments as the sorted one
-_REPEATS = 30  # batches that must give the same gradient twice
+_REPEATS = 200  # calls that must give the same gradient as before on the same batch
 _INSTEAD = "`check_estimator` tests it by sampling."
 _OWN_CHANCE = f"the estimator has randomness of its own, and only what it draws by `sample` can be listed. {_INSTEAD}"
+_SAME_SEED = f"the estimator samples twice from one seed, and only independent batches can be listed. {_INSTEAD}"
 
 
 class _NeedsFewer(BaseException):
@@ -90,6 +92,7 @@ class _Listing:
         self.gradient, self.generator = gradient, generator
         self.known: dict[Any, Batches] = {}
         self.count = 1  # of the batches that the latest call could have drawn
+        self.states, self.other_states = self._torch_states(), _other_states()
 
     def moments(self, precision: float) -> tuple[Array, float]:
         with contextlib.suppress(_NeedsFewer):
@@ -112,42 +115,45 @@ class _Listing:
 
     def _moments(self, in_order: bool, most: int = MAX_BATCHES, seed: int | None = None) -> tuple[Array, float]:
         chance = Chance(most)
-        is_first = True
 
         def call() -> tuple[bytes, tuple[Array, list[Sequence[Tensor]]]]:
-            nonlocal is_first
             shuffle = None if seed is None else random.Random(seed)
             given: list[Sequence[Tensor]] = []
+            seeds: list[int] = []
             self.count = 1
 
             def draw(request: Request) -> Sequence[Tensor]:
+                seeds.extend(self._next_seeds(request))
+                if len(set(seeds)) < len(seeds):
+                    raise InputError(_SAME_SEED)
                 members = [self._batches(member, in_order, most) for member in request.members()]
                 given.append(stacked([batches.pick(chance, shuffle, in_order) for batches in members]))
                 return [field.clone() for field in given[-1]]
 
-            with _drawing_by(draw), self._no_other_draws() if is_first else contextlib.nullcontext():
+            self.states = self._torch_states()
+            with _drawing_by(draw):
                 found = self.gradient()
-            is_first = False
+            if self._torch_states() != self.states or _other_states() != self.other_states:
+                raise InputError(_OWN_CHANCE)
             if not np.isfinite(found).all():
                 rewards = given[0][2][0].sum(-1).tolist() if given else []
                 raise InputError(f"the estimator's gradient is not finite on a batch whose returns are {rewards}.")
             return found.tobytes(), (found, given)
 
         try:
-            with self._no_other_draws():
-                ways = sorted(chance.every_way(call).values(), key=lambda way: -way[0])
+            ways = sorted(chance.every_way(call).values(), key=lambda way: -way[0])
         except Unlistable as reason:
             if "cannot be seen" in str(reason):
                 raise InputError(_OWN_CHANCE) from None
             raise _NeedsFewer from None
-        for _, (found, given) in ways[:_REPEATS]:
+        for _, (found, given) in itertools.islice(itertools.cycle(ways), _REPEATS):
             self._check_it_repeats(found, given)
         chances, gradients = np.array([way[0] for way in ways]), np.stack([way[1][0] for way in ways])
         mean = np.tensordot(chances, gradients, 1)
         return mean, float(chances @ np.square(gradients - mean).reshape(len(ways), -1).sum(-1))
 
     def _batches(self, request: Request, in_order: bool, most: int) -> Batches:
-        mdp, pi, start, *sizes = request
+        mdp, pi, start, *sizes, _ = request
         world = mdp.restarts, mdp.derived(TabularMDP.fingerprint)
         if (key := (*world, pi.tobytes(), start.tobytes(), *sizes)) not in self.known:
             self.known[key] = Batches(request)
@@ -157,16 +163,16 @@ class _Listing:
             raise _NeedsFewer
         return self.known[key]
 
-    @contextlib.contextmanager
-    def _no_other_draws(self) -> Iterator[None]:
-        def states() -> Any:
-            own = [generator.get_state().numpy().tobytes() for generator in (self.generator, torch.default_generator)]
-            return own, pickle.dumps(np.random.get_state(legacy=False)), random.getstate()
+    def _torch_states(self) -> list[bytes]:
+        return [generator.get_state().numpy().tobytes() for generator in (self.generator, torch.default_generator)]
 
-        before = states()
-        yield
-        if states() != before:
+    def _next_seeds(self, request: Request) -> list[int]:
+        """Move the generator on as `sample` would. Nothing else may have moved it."""
+        if self._torch_states() != self.states:
             raise InputError(_OWN_CHANCE)
+        seeds = draw_seeds(request.generator, len(request.pi))
+        self.states = self._torch_states()
+        return seeds.tolist()
 
     def _check_it_repeats(self, found: Array, given: list[Sequence[Tensor]]) -> None:
         """Which it would not if it drew from a generator that cannot be seen, or learned as it went."""
@@ -180,6 +186,10 @@ class _Listing:
         with _drawing_by(draw):
             if not np.array_equal(self.gradient(), found):
                 raise InputError(_OWN_CHANCE)
+
+
+def _other_states() -> Any:
+    return np.random.get_state(legacy=False), random.getstate()
 
 
 @contextlib.contextmanager

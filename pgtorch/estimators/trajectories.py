@@ -115,6 +115,7 @@ def sample(
         return in_form_of(pi, field) if field.is_floating_point() else field.to(pi.device)
 
     if (listed := stand_in.get()) is not None:
-        request = Request(mdp.snapshot(), batch.numpy(), weights, episodes // group_size, group_size, horizon)
+        groups = episodes // group_size
+        request = Request(mdp.snapshot(), batch.numpy(), weights, groups, group_size, horizon, generator)
         return Trajectories(*map(in_form, listed(request)))
     return Trajectories(*map(in_form, primitive(play, kernel, batch, draw_seeds(generator, len(batch)))))

@@ -25,6 +25,7 @@ from pgtorch.objectives.protocol import Objective, Returns, returns_of
 
 #: Returns are equal if they differ by less than this share of the terms that were added up in them.
 ROUNDING = 1e-13
+_MOST_CANCELLED = 1e4  # so that huge terms which cancel cannot make two different returns count as one
 MAX_RETURNS, _MAX_LINKS, _MAX_STEPS = 100_000, 5_000_000, 10_000
 _MOST_KEPT = 4
 
@@ -114,6 +115,7 @@ def _known(mdp: TabularMDP) -> dict[Any, Graph]:
 def _build(mdp: TabularMDP, gamma: float, steps: int, starts: Array, apart: bool, final: Array, extra: Any) -> Graph:
     from_state, action, _, next_state, reward, terminated, *_ = (c.numpy(force=True) for c in mdp.outcomes)
     reward = reward if extra is None else reward + extra[from_state, action]
+    finest = np.abs(reward[reward != 0]).min(initial=np.abs(final[final != 0]).min(initial=np.inf))
     over, cut = mdp.n_states, mdp.n_states + 1  # the states of an episode that has ended
     first_outcome = np.searchsorted(from_state, np.arange(cut + 2))
     state, origin = starts, np.arange(len(starts)) * apart
@@ -129,11 +131,14 @@ def _build(mdp: TabularMDP, gamma: float, steps: int, starts: Array, apart: bool
         source = np.repeat(np.arange(len(state)), counts)
         outcome = np.arange(len(source)) + (first_outcome[state] - counts.cumsum() + counts)[source]
         paid = gamma ** len(layers) * reward[outcome]
+        sizes = sizes[source] + np.abs(paid)
         state = np.where(terminated[outcome], over, next_state[outcome])
         if len(layers) + 1 == steps:
-            paid = paid + gamma**steps * np.append(final, 0.0)[state]
+            last = gamma**steps * np.append(final, 0.0)[state]
+            paid, sizes = paid + last, sizes + np.abs(last)
             state = np.where(state == over, over, cut)
-        origin, so_far, sizes = origin[source], so_far[source] + paid, sizes[source] + np.abs(paid)
+        origin, so_far = origin[source], so_far[source] + paid
+        sizes = np.minimum(sizes, _MOST_CANCELLED * np.maximum(np.abs(so_far), finest))
         target, chosen = _merged(origin * (cut + 1) + state, so_far, sizes)
         state, origin, so_far, sizes = state[chosen], origin[chosen], so_far[chosen], sizes[chosen]
         if len(state) > MAX_RETURNS and (count := len(np.unique(so_far))) > MAX_RETURNS:

@@ -33,6 +33,7 @@ class Request(NamedTuple):
     groups: int
     group_size: int
     horizon: int
+    generator: Any
 
     def members(self) -> list["Request"]:
         """One for each policy, with no batch axes."""

@@ -194,6 +194,27 @@ def test_returns_that_differ_only_by_rounding_have_no_advantage():
         assert moments.total_variance == 0 and not moments.mean.any()
 
 
+def test_nor_do_those_of_the_reference_itself_or_of_large_final_values():
+    idle, pi = from_rows([(0, 0, 1, 0, 0, True), (0, 1, 1, 0, 0, True)], [1]), tensor([[0.8, 0.2]])
+    fork = from_rows([(s, a, 1, 1 + a, (0.1, 0.3)[a], False) for s in range(3) for a in (0, 1)], [1, 0, 0])
+    cases = (
+        (idle, pi, pg.FiniteHorizon(1, kl=0.1, reference=pi)),
+        (fork, uniform(fork), pg.FiniteHorizon(1, final_values=[0, 1000.2, 1000])),
+    )
+    assert not any(moments.mean.any() for case in cases for moments in both(grpo(3), *case))
+
+
+@pytest.mark.parametrize("is_rewound", [True, False])
+def test_common_random_numbers_are_refused(is_rewound):
+    def twice(mdp, pi, metric, *, generator):
+        state = generator.get_state()
+        again = lambda: (generator if is_rewound else torch.Generator()).set_state(state)  # noqa: E731
+        return own_rloo()(mdp, pi, metric, generator=again()) - own_rloo()(mdp, pi, metric, generator=again())
+
+    with pytest.raises(pg.InputError, match="check_estimator"):
+        pg.estimator_moments(twice, *think(), TOTAL)
+
+
 def own_rloo(bug=None, size=2, groups=1):
     def estimator(mdp, pi, metric, *, generator):
         group = 1 if bug == "mixed prompts" else size
@@ -263,7 +284,9 @@ def test_an_estimator_may_sample_again_until_the_returns_differ():
 HIDDEN = np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.rand(()), np.random.random, random.random, lambda: HIDDEN.random()])
+@pytest.mark.parametrize(
+    "draw", [lambda: torch.rand(()), np.random.random, random.random, lambda: HIDDEN.random() < 0.9]
+)
 def test_randomness_of_its_own_is_refused(draw):
     def noisy(*arguments, generator):
         return own_rloo()(*arguments, generator=generator) * draw()

@@ -81,6 +81,13 @@ def test_it_has_derivatives_by_the_transitions_and_the_start():
     close(*(torch.cat(torch.autograd.grad(value, [chances, start])) for value in values))
 
 
+def test_huge_rewards_that_cancel_join_no_different_returns():
+    rows = [(0, 0, 1, 0, 0, True), (0, 1, 1, 0, 1, True), (0, 2, 1, 1, 1e13, False)]
+    mdp = from_rows(rows + [(1, a, 1, 1, 0.5 - 1e13, True) for a in range(3)], [1, 0])
+    found = pg.return_distribution(mdp, [[0.5, 0.5, 0]] * 2, pg.AverageValue(1))
+    assert (found.returns.tolist(), found.probabilities.tolist()) == ([0, 0.5, 1], [0.5, 0, 0.5])
+
+
 def test_what_has_no_finite_distribution_is_refused(lake):
     wide, paid = random_mdp(0, 6, 3, 3), ARMS.replace(rewards=tensor([[0, 1, 3]]).requires_grad_())
     for mdp, metric, message in [
