@@ -14,7 +14,7 @@ from pgtorch.analysis.audit import BATCHES, Finding, Sampled, examine, variants
 from pgtorch.analysis.moments import check_size
 from pgtorch.commands.cli import say, table
 from pgtorch.commands.group_audit import audit_groups
-from pgtorch.commands.lambda_audit import LAMBDAS, audit_lambdas, describe, own_subject, subject_with
+from pgtorch.commands.lambda_audit import LAMBDAS, audit_lambdas, counted, describe, own_subject, subject_with
 from pgtorch.envs.readers.sources import World, open_world
 from pgtorch.errors import InputError, check_count, check_number, printable
 from pgtorch.experiments.parts import build, part_of, seeded
@@ -81,7 +81,7 @@ def audit(
             return audit_lambdas(own, traces or (*LAMBDAS, settings.trace_decay), count, title, out)
         with suppress(InputError):  # the variants below have their own, wider, limits
             row = describe(own.errors(settings.trace_decay), settings.episodes)
-            header = ["bias", "variance", f"error of {settings.episodes:,} episodes"]
+            header = ["bias", "variance", f"error of {counted(settings.episodes)}"]
             say(f"The run's own estimator, by its own baseline and parameters\n{table(header, [row])}\n")
     if pi.ndim > 2:
         raise InputError(f"{run} has a timed policy, and the variants of an audit take a stationary one.")

@@ -79,6 +79,10 @@ def subject_with(critic: str, mdp: TabularMDP, policy: nn.Module, metric: Object
     return Subject(mdp, policy, metric, partial(actor_critic_moments, critic=values))
 
 
+def counted(episodes: int) -> str:
+    return "one episode" if episodes == 1 else f"{episodes:,} episodes"
+
+
 def describe(errors: Errors, episodes: int) -> list[str]:
     return [f"{errors.bias:.1%}", f"{errors.variance:.3g}", f"{errors.total(episodes):.1%}"]
 
@@ -87,15 +91,15 @@ def audit_lambdas(subject: Subject, lambdas: tuple[float, ...], episodes: int, t
     found = {trace: subject.errors(trace) for trace in sorted(lambdas)}
     best = min(found, key=lambda trace: found[trace].total(episodes))
     rows = [[f"{trace:g}", *describe(errors, episodes)] for trace, errors in found.items()]
-    say(f"{title}\n\n" + table(["λ", "bias", "variance", f"error of {episodes:,} episodes"], rows))
+    say(f"{title}\n\n" + table(["λ", "bias", "variance", f"error of {counted(episodes)}"], rows))
     say("\nAll are exact, and relative to the true gradient's norm; the variance, of one episode, to its square.")
-    say(f"The best λ for {episodes:,} episodes is {best:g}.")
+    say(f"The best λ for {counted(episodes)} is {best:g}.")
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     figure.suptitle(printable(title), parse_math=False)
     columns = {
         "Bias / ‖∇J‖": [errors.bias for errors in found.values()],
         "Variance of one episode / ‖∇J‖²": [errors.variance for errors in found.values()],
-        f"Total error of {episodes:,} episodes / ‖∇J‖": [errors.total(episodes) for errors in found.values()],
+        f"Total error of {counted(episodes)} / ‖∇J‖": [errors.total(episodes) for errors in found.values()],
     }
     for axes, (label, values) in zip(figure.subplots(1, 3), columns.items(), strict=True):
         axes.plot(list(found), values, "o-", color=PALETTE[0], markersize=4)
