@@ -65,6 +65,7 @@ def test_primal_dual_iterates_average_to_the_constrained_optimum():
     close(*example("constrained", updates=1900), 0, 0.05)
 
 
+@pytest.mark.slow
 def test_the_rates_of_convergence():
     plain, soft, natural = example("rates", updates=10**6).values()
     logits, rewards = np.zeros(3), np.array([1, 0.9, 0.1])
@@ -77,6 +78,7 @@ def test_the_rates_of_convergence():
     assert soft[100_000] < 1e-14
 
 
+@pytest.mark.slow
 def test_stochastic_ascent_finds_the_best_arm():
     gaps = example("bandit", seeds=20, updates=20_000)
     close(gaps[0], 0.9 - 2.1 / 4)
@@ -125,6 +127,7 @@ def test_grpo_takes_the_worse_arm_and_the_k3_loss_misses_the_kl_optimum():
     close([found["reward"], found["k3"]], [tilted / (tilted + 0.8), (0.7 + math.sqrt(0.73)) / 2], 0.015)
 
 
+@pytest.mark.slow
 def test_objectives_of_the_whole_distribution(lake):
     own = runpy.run_path(str(ROOT / "examples/risk.py"))
     arms = pg.TabularMDP.from_outcomes([0] * 3, [0, 1, 2], [1] * 3, [0] * 3, [0, 1, 3], [1] * 3, [1])

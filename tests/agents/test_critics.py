@@ -113,6 +113,7 @@ def test_its_kernel_agrees_with_the_general_loop_whatever_every_is(metric):
         "--gradient-kwargs rollout=3 critic=action behavior=uniform --env FrozenLake-v1 --sampler env --episodes 2",
     ],
 )
+@pytest.mark.slow
 def test_agents_resume_and_batch_over_seeds(words):
     words = ["--gradient", "actor-critic", *words.split()]
     assert run("train", *words, "--seed", 1, "--updates", 9, "--record", "minimal", "--out", "whole") == 0

@@ -144,6 +144,7 @@ def test_that_check_fails_if_a_replay_leaves_a_term_out(part, monkeypatch):
         hold_together(mdp, POLICIES["table"](mdp), METRICS[2], "exact" if "slope" in part else "reinforce")
 
 
+@pytest.mark.slow
 def test_a_compiled_update_and_a_timed_policy_replay():
     mdp = random_mdp(0, 6, 3, 5, 0.3)
     hold_together(mdp, POLICIES["batch"](mdp), METRICS[2], "exact", pg.CompiledUpdate(heavy_ball, memory=1))
