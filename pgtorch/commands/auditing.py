@@ -77,7 +77,9 @@ def audit(
         own = own_subject(run, replace(saved, config=settings))
         count = episodes or settings.episodes
         if kind == "lambdas":
-            title = f"{settings.env} at {where}, by its own critic and parameters"
+            title = f"{settings.env} at {where}, by its own critic and parameters, over whole episodes"
+            if settings.gradient_kwargs.get("discount_steps") is False:
+                title += "\nIt leaves out the discount on steps, which is a bias at every λ"
             return audit_lambdas(own, traces or (*LAMBDAS, settings.trace_decay), count, title, out)
         with suppress(InputError):  # the variants below have their own, wider, limits
             row = describe(own.errors(settings.trace_decay), settings.episodes)
