@@ -51,8 +51,8 @@ def reinforce(
             reward.
         baseline: A number for each state, [..., S], to subtract from the returns. It adds no bias if it comes from
             other samples.
-        trace_decay: For the average reward, the factor by which each later reward fades. Nearer 1, there is less
-            bias and more noise.
+        trace_decay: For the average reward or stationary weights, the factor by which each later reward fades.
+            Nearer 1, there is less bias and more noise.
         center: For the average reward, an earlier estimate of it, which is subtracted from each reward.
         discount_steps: False leaves out the factor γᵗ on step t, as many implementations do. That is biased.
         generator: The source of randomness, or a list with one for each policy of a batch.
