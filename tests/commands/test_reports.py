@@ -146,7 +146,7 @@ def test_the_audit_of_actor_critic_names_the_best_lambda(capsys):
     best = []
     for episodes in (1, 10**8):
         assert run("audit", "--gradient", "actor-critic", "--episodes", episodes, "--trace-decays", 0, 0.5, 1) == 0
-        best += re.findall(r"episodes is (\S+)\.", text := capsys.readouterr().out)
+        best += re.findall(r"The best λ for .* is (\S+)\.", text := capsys.readouterr().out)
     assert best == ["0", "1"] and re.search(r"^1 +0\.0%", text, re.M) and Path("audit.png").exists()
 
 
