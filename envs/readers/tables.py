@@ -338,7 +338,7 @@ def read_transitions(
     if table.is_log:
         parts.append(COUNTED)
     if missing := int((~mdp.mask[~ends]).sum()):
-        parts.append(f"{missing:,} pairs have no rows and are not allowed")
+        parts.append(f"pairs with no rows, which are not allowed: {missing:,}")
     if len(resting):
         parts.append(f"terminal, with no rows: {first_few([states[s] for s in resting], 5)}")
     if ignored := [cell for cell, name in zip(header.cells, header.names, strict=True) if cell and not name]:

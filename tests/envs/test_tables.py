@@ -45,7 +45,9 @@ def test_a_named_table(capsys):
     assert (mdp.state_names, mdp.action_names) == (("working", "broken", "sold"), ("run", "repair", "sell"))
     assert run("train", "--env", "table.csv", "--env-kwargs", "initial=broken", "--updates", 100, "--out", "run") == 0
     printed = capsys.readouterr().out
-    assert "broken   repair" in printed and re.search("4 transitions.*3 pairs.*terminal, with no rows: sold", printed)
+    assert "broken   repair" in printed and re.search(
+        "4 transitions.*not allowed: 3; terminal, with no rows: sold", printed
+    )
     saved = pg.load_run("run")
     assert saved.world.state_names == mdp.state_names and saved.world.initial.tolist() == [0, 1, 0]
     chart = pg.plot_policy(saved.world, saved.policy()).axes[0]
