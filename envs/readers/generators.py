@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from pgtorch._runtime.callers import is_within
 from pgtorch.envs.readers.stand_ins import GENERATORS, NumpyStandIn, PythonStandIn
 from pgtorch.sampling.chance import Chance
 
@@ -33,7 +34,7 @@ def _holders(owner: Any, depth: int = 0) -> Iterator[Any]:
             member.values() if isinstance(member, dict) else member if isinstance(member, list | tuple) else [member]
         )
         for part in inner if len(inner) < 100 else ():
-            is_users = not type(part).__module__.startswith(_OURS) and not isinstance(part, type | gymnasium.Env)
+            is_users = not is_within(type(part).__module__, _OURS) and not isinstance(part, type | gymnasium.Env)
             if hasattr(part, "__dict__") and (is_users or isinstance(part, gymnasium.Space)):
                 yield from _holders(part, depth + 1)
 
@@ -42,7 +43,7 @@ def _scopes(env: Any) -> list[dict[str, Any]]:
     """The attributes of the environment and its parts, and the globals of the user's modules that define them."""
     holders = [holder for layer in layers_of(env) for holder in _holders(layer)]
     names = {kind.__module__ for holder in holders for kind in type(holder).__mro__}
-    modules = [sys.modules[name] for name in names if name in sys.modules and not name.startswith((*_OURS, "random"))]
+    modules = [sys.modules[name] for name in names if name in sys.modules and not is_within(name, (*_OURS, "random"))]
     return [vars(holder) for holder in (*holders, *modules)]
 
 

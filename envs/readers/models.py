@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import wrappers
 
+from pgtorch._runtime.callers import is_within
 from pgtorch.envs.readers import minigrid
 from pgtorch.envs.readers.blackjack import blackjack, is_blackjack, numbered_blackjack
 from pgtorch.envs.readers.explore import Explored, explore
@@ -125,7 +126,7 @@ def _if_readable(refusal: type[InputError], read: Callable[..., Any], *arguments
 def _is_ours(error: Exception) -> bool:
     """Whether it was raised while none of the environment's code was running."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return all(module.partition(".")[0] in ("pgtorch", "numpy", "scipy", "torch", "contextlib") for module in modules)
+    return all(is_within(module, ("pgtorch", "numpy", "scipy", "torch", "contextlib")) for module in modules)
 
 
 def numbering_of(env: Env) -> tuple[Numbered | None, str]:

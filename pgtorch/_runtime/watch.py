@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pgtorch._runtime.callers import is_within
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.hooks import tensor_hooks
 
@@ -22,7 +23,7 @@ def is_built_in(value: Any) -> bool:
     """Whether a function, a class or an object's class is pgtorch's, PyTorch's or Python's own."""
     owner = value if isinstance(value, type | types.FunctionType) else type(value)
     module = owner.__module__ or ""
-    return module.partition(".")[0] in _LIBRARIES and not module.startswith("torch._dynamo")
+    return is_within(module, _LIBRARIES) and not is_within(module, ("torch._dynamo",))
 
 
 class _Lookups:
@@ -161,4 +162,4 @@ def _is_own(name: str) -> bool:
 
 def _is_closed(value: Any) -> bool:
     """Modules, compiled code and the insides of compilers are not looked into."""
-    return isinstance(value, types.ModuleType) or type(value).__module__.startswith(("numba", "torch._dynamo"))
+    return isinstance(value, types.ModuleType) or is_within(type(value).__module__, ("numba", "torch._dynamo"))

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
+from pgtorch._runtime.callers import is_within
+
 MAX_WAYS = 300_000
 _PROBES, _LONGEST_PROBE = 6, 2000  # random futures by which two draws are compared, and the draws in each
 _NEGLIGIBLE = 1e-17
@@ -50,7 +52,7 @@ def users_line() -> str:
     """Where the function that is being listed has got to."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not Chance._run.__code__:
-        if not frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        if not is_within(frame.f_globals.get("__name__", ""), _LIBRARIES):
             return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno},"
         frame = frame.f_back
     return "what it returns"

@@ -392,3 +392,9 @@ for compile in (None, True):
 def test_torch_compile_gives_the_eager_result_in_a_fresh_process():
     Path("compiling.py").write_text(COMPILING)
     subprocess.run(python("compiling.py"), check=True)
+
+
+def test_a_count_is_not_frozen_whatever_its_module_is_named(grid):
+    counting = type("Counting", (Counting,), {"__module__": "numba_rules"})
+    with pytest.raises(pg.InputError, match=r"update\.count changes"):
+        train(grid, pg.SoftmaxPolicy(25, 5), VALUE, update=counting())

@@ -1,5 +1,6 @@
 """Exact models of environments that draw random numbers, and of environments as people write them."""
 
+import importlib
 import random
 import secrets
 import threading
@@ -347,3 +348,34 @@ def test_a_run_says_what_its_rows_stand_for_with_or_without_a_model(noise):
     saved = pg.load_run("run")
     assert (saved.world is None) == bool(noise) and saved.observations == [{"side": 0}, {"side": 1}]
     assert torch.equal(saved.policy().argmax(-1), torch.tensor([0, 1]))
+
+
+SLIPPING = """
+import gymnasium
+import numpy as np
+
+rng = np.random.default_rng()
+
+class Slip(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Discrete(1), gymnasium.spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(rng.random() < 0.2), True, False, {}
+
+class Noisy(Slip):
+    def step(self, action):
+        return 0, rng.normal(), True, False, {}
+"""
+
+
+@pytest.mark.parametrize("name", ["slipping", "random_walk", "gymnasium_env"])
+def test_a_module_whose_name_begins_like_a_librarys_is_the_users(name, monkeypatch):
+    Path(f"{name}.py").write_text(SLIPPING)
+    monkeypatch.syspath_prepend(Path.cwd())
+    module = importlib.import_module(name)
+    close(pg.optimum(pg.make_mdp(module.Slip()), VALUE).value, 0.2)
+    with pytest.raises(pg.InputError, match=f"{name}.py, line 18, draws by `normal`"):
+        pg.make_mdp(module.Noisy())
