@@ -8,15 +8,13 @@ counts as going back to it, and the ways out of the loop are then scaled to sum 
 """
 
 import math
-import os
 import random
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
-from pgtorch._runtime.callers import is_within
+from pgtorch._runtime.callers import innermost_line
 
 MAX_WAYS = 300_000
 _PROBES, _LONGEST_PROBE = 6, 2000  # random futures by which two draws are compared, and the draws in each
@@ -50,12 +48,8 @@ class _Again:
 
 def users_line() -> str:
     """Where the function that is being listed has got to."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not Chance._run.__code__:
-        if not is_within(frame.f_globals.get("__name__", ""), _LIBRARIES):
-            return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno},"
-        frame = frame.f_back
-    return "what it returns"
+    line = innermost_line(Chance._run.__code__, _LIBRARIES)
+    return f"{line}," if line else "what it returns"
 
 
 class Chance:

@@ -1,11 +1,9 @@
 """Listing the operations of one update while PyTorch carries it out, so that it can be undone and replayed."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from pgtorch._fast.replay import elementwise, kernels
 from pgtorch._fast.replay.composite import RULES
 from pgtorch._fast.replay.elementwise import FORMULAS, whole_storage
+from pgtorch._runtime.callers import innermost_line
 from pgtorch._runtime.calls import Call, bind
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.dynamo import uncompiled
@@ -36,6 +35,7 @@ _UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_str
 _BY_SHAPE_ALONE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 _READERS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__)
 _NEEDED = "dispatch_mode", "schema", "tensor_hooks", "module_hooks", "optimizer_hooks"
+_LIBRARIES = "torch", "pgtorch", "numpy", "contextlib"
 _SEEDS_AHEAD = 8192
 _NUMBERS = {"Tensor", "number", "Optional[Tensor]", "Optional[number]"}
 
@@ -80,12 +80,7 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 
 def _line() -> str:
     """The innermost line of the user's own code, if any is running inside the update."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not Recorder.record.__code__:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "pgtorch", "numpy", "contextlib"):
-            return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
-        frame = frame.f_back
-    return "a built-in part, or a derivative,"
+    return innermost_line(Recorder.record.__code__, _LIBRARIES) or "a built-in part, or a derivative,"
 
 
 class _Schema(NamedTuple):
