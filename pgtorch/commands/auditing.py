@@ -15,9 +15,9 @@ from pgtorch.analysis.moments import check_size
 from pgtorch.commands.cli import say, table
 from pgtorch.commands.group_audit import audit_groups
 from pgtorch.commands.lambda_audit import LAMBDAS, audit_lambdas, counted, describe, own_subject, subject_with
-from pgtorch.envs.readers.sources import World, open_world
+from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, check_count, check_number, printable
-from pgtorch.experiments.parts import build, part_of, seeded
+from pgtorch.experiments.parts import build, named_world, part_of, seeded
 from pgtorch.experiments.saved import trained_policy
 from pgtorch.experiments.settings import Settings
 from pgtorch.figures.style import PALETTE, check_figure_name, plain_text, save_figure
@@ -54,7 +54,7 @@ def audit(
     if run is None:
         is_grouped = part_of(Settings(gradient=gradient or "reinforce"), "gradient").audit == "groups"
         settings = Settings().changed((_FOR_GROUPS if is_grouped and "env" not in changes else {}) | changes)
-        world = open_world(settings.env, settings.env_kwargs, settings.reset_options)
+        world = named_world(settings)
         mdp = world.mdp
         note = world.note
         pi = build(settings, "policy", world, seeded(settings.seed))().detach()

@@ -8,8 +8,9 @@ from typing import Any
 
 from pgtorch._runtime.disk import locked
 from pgtorch.commands import jobs
-from pgtorch.envs.readers.sources import is_file, open_world
+from pgtorch.envs.readers.sources import is_file
 from pgtorch.errors import InputError
+from pgtorch.experiments.parts import named_world
 from pgtorch.experiments.settings import PART_SETTINGS
 
 
@@ -44,9 +45,7 @@ def run_batches(client: Any, batches: list[jobs.Runs], halted: Callable[[], bool
             client.upload_file(str(source))
     futures = {}
     for batch, settings in zip(batches, firsts, strict=True):
-        shipped = (
-            open_world(settings.env, settings.env_kwargs, settings.reset_options).mdp if is_file(settings.env) else None
-        )
+        shipped = named_world(settings).mdp if is_file(settings.env) else None
         runs = [(each, jobs.pack(path)) for path, each in batch.items()]
         futures[client.submit(partial(jobs.run_elsewhere, runs, shipped, halt.is_set), pure=False)] = batch
     while futures:

@@ -13,10 +13,10 @@ from pgtorch._runtime.disk import replacing
 from pgtorch.commands.cli import announcing_compilation
 from pgtorch.commands.report import warn_if_blind
 from pgtorch.commands.stopping import StopRequest, stop_requests
-from pgtorch.envs.readers.sources import World, open_world
+from pgtorch.envs.readers.sources import World
 from pgtorch.errors import InputError, RunError
 from pgtorch.experiments.overriding import with_own_defaults
-from pgtorch.experiments.parts import build, resolve
+from pgtorch.experiments.parts import build, named_world, resolve
 from pgtorch.experiments.plugins import code_digest
 from pgtorch.experiments.records import folder
 from pgtorch.experiments.reference import with_reference
@@ -42,7 +42,7 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
     asked = combination.settings
     try:
         with announcing_compilation(), warnings.catch_warnings(record=True) as caught:
-            world = open_world(asked.env, asked.env_kwargs, asked.reset_options)
+            world = named_world(asked)
             if world.env_kwargs != asked.env_kwargs:
                 raise InputError("map_name=None would draw another map for each run. Give the map as desc.")
             asked = with_reference(with_own_defaults(asked, combination.asked), world, combination.seeds)
@@ -97,11 +97,7 @@ def run(runs: Runs, stop: StopRequest, shipped: TabularMDP | None = None) -> Out
     try:
         with warnings.catch_warnings(action="ignore"):  # `check` has reported them
             settings = next(iter(runs.values()))
-            world = (
-                World.of(shipped, settings.env_kwargs)
-                if shipped
-                else open_world(settings.env, settings.env_kwargs, settings.reset_options)
-            )
+            world = World.of(shipped, settings.env_kwargs) if shipped else named_world(settings)
             for path, each in runs.items():
                 folder.create_once(path, each, world)
             for _ in train(runs, world, best_value(settings, world), stop):

@@ -9,10 +9,10 @@ from typing import Any
 from pgtorch.commands import report
 from pgtorch.commands.cli import progress_bar, quoted, say, tell
 from pgtorch.commands.stopping import stop_requests
-from pgtorch.envs.readers.sources import World, is_file, open_world
+from pgtorch.envs.readers.sources import World, is_file
 from pgtorch.errors import InputError
 from pgtorch.experiments.overriding import with_new_defaults, with_own_defaults
-from pgtorch.experiments.parts import steps_env
+from pgtorch.experiments.parts import named_world, steps_env
 from pgtorch.experiments.records import folder
 from pgtorch.experiments.reference import with_reference
 from pgtorch.experiments.running import best_value, dry_run, train
@@ -28,7 +28,7 @@ def _world(settings: Settings, flags: dict[str, Any], config: Path | None) -> Wo
     is_run = config and config.name == folder.CONFIG and (config.parent / folder.METRICS).exists()
     if config and is_run and is_same_file and (stored := folder.read_world(config.parent)):
         return World.of(stored, settings.env_kwargs)
-    return open_world(settings.env, settings.env_kwargs, settings.reset_options)
+    return named_world(settings)
 
 
 def _with_defaults(settings: Settings, flags: dict[str, Any], config: Path | None, world: World) -> Settings:
@@ -69,11 +69,7 @@ def resume(out: Path, updates: int | None) -> int:
         settings, wanted = pending
         first = out / f"seed-{wanted[0]}"
         is_begun = (first / folder.CONFIG).exists()
-        world = (
-            world_of(first, settings, real=False)
-            if is_begun
-            else open_world(settings.env, settings.env_kwargs, settings.reset_options)
-        )
+        world = world_of(first, settings, real=False) if is_begun else named_world(settings)
         folder.create_seeds(out, settings, wanted, world)
     seeds = [] if (out / folder.CONFIG).exists() else [path.parent for path in out.glob(f"seed-*/{folder.CONFIG}")]
     runs = dict(sorted(((path, folder.read_config(path)) for path in seeds or [out]), key=lambda run: run[1].seed))

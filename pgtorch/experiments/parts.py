@@ -22,7 +22,7 @@ from pgtorch.agents.updates.adam import Adam
 from pgtorch.agents.updates.natural import NaturalGradient, sampled_defaults
 from pgtorch.agents.updates.ppo import PPO
 from pgtorch.envs.features import pair_features, state_features
-from pgtorch.envs.readers.sources import World
+from pgtorch.envs.readers.sources import World, open_world
 from pgtorch.errors import InputError
 from pgtorch.estimators.protocol import estimate, exact
 from pgtorch.experiments import plugins
@@ -244,6 +244,10 @@ _OWN: dict[str, Callable[..., Any]] = {
     "gradient": _own_estimator,
     "optimizer": _own_update,
 }
+
+
+def named_world(settings: Settings) -> World:
+    return open_world(settings.env, settings.env_kwargs, settings.reset_options)
 
 
 def part_of(settings: Settings, kind: str) -> Part:

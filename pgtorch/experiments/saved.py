@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.envs.readers.sources import World, is_file, open_world
+from pgtorch.envs.readers.sources import World, is_file
 from pgtorch.errors import InputError, printable
-from pgtorch.experiments.parts import build, part_of
+from pgtorch.experiments.parts import build, named_world, part_of
 from pgtorch.experiments.records import checkpoint
 from pgtorch.experiments.records.folder import (
     CHECKPOINT,
@@ -128,7 +128,7 @@ def world_of(folder: Path, settings: Settings, real: bool) -> World:
         return replace(World.of(mdp, settings.env_kwargs), note=note)
     if mdp is None and is_file(settings.env):
         raise InputError(f"{folder} has no {WORLD}, and {settings.env} may have changed since the run began.")
-    world = open_world(settings.env, settings.env_kwargs, settings.reset_options)
+    world = named_world(settings)
     if mdp is None:
         return world
     if world.mdp is None or not same_world(mdp, world.mdp):
