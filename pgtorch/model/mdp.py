@@ -525,6 +525,15 @@ class TabularMDP(metaclass=_Documented):
         result: Result = known[build]
         return result
 
+    def recalled(self, kind: str, key: Any, build: Callable[[], Result], most: int = 4) -> Result:
+        """`build()`, for what depends on a `key` as well. It keeps the `most` of each kind, and then starts afresh."""
+        known: dict[Any, Result] = self._derived.setdefault(kind, {})
+        if key not in known:
+            if len(known) >= most:
+                known.clear()
+            known[key] = build()
+        return known[key]
+
     def check_dense(self, matrices: int) -> None:
         """Refuse to write out that many S × S matrices if they would be huge."""
         if (entries := matrices * self.n_states**2) > _MAX_DENSE_ENTRIES:

@@ -21,8 +21,6 @@ from pgtorch.model.arrays import TOLERANCE, as_numbers, plain_array
 from pgtorch.model.checks import as_policy, check_mdp
 from pgtorch.model.mdp import TabularMDP
 
-_MOST_KEPT = 4  # penalised MDPs, for a user who changes the reference again and again
-
 
 @dataclass(frozen=True)
 class Penalty:
@@ -76,13 +74,8 @@ class Penalty:
         if mdp.live or isinstance(self.reference, Tensor):
             refuse_replay("the model or the reference requires grad")
             return self._changed(mdp)
-        known = mdp.derived(_known)
         given = None if self.reference is None else (self.reference.shape, self.reference.tobytes())
-        if (key := (self.weight, given, mdp.restarts)) not in known:
-            if len(known) >= _MOST_KEPT:
-                known.clear()
-            known[key] = self._changed(mdp)
-        return known[key]
+        return mdp.recalled("penalised", (self.weight, given, mdp.restarts), lambda: self._changed(mdp))
 
     def _changed(self, mdp: TabularMDP) -> TabularMDP:
         possible = self.table(mdp) > 0
@@ -99,10 +92,6 @@ class Penalty:
             extra = self.weight * (table.where(is_paid, 1) / totals).log()
         paid = reward + extra.flatten()[mdp.pair].to(reward.device)
         return mdp.paying(as_numbers("rewards", paid))
-
-
-def _known(mdp: TabularMDP) -> dict[Any, TabularMDP]:
-    return {}
 
 
 def _is_terminal(mdp: Any) -> Array:

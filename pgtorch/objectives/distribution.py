@@ -27,7 +27,6 @@ from pgtorch.objectives.protocol import Objective, Returns, returns_of
 ROUNDING = 1e-13
 _MOST_CANCELLED = 1e4  # so that huge terms which cancel cannot make two different returns count as one
 MAX_RETURNS, _MAX_LINKS, _MAX_STEPS = 100_000, 5_000_000, 10_000
-_MOST_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -99,17 +98,8 @@ def graph_of(mdp: TabularMDP, returns: Returns, steps: int, starts: Array, apart
     final = np.zeros(mdp.n_states)
     if returns.final_values is not None and steps == returns.time_limit:
         final = plain_array(shaped("final_values", returns.final_values, final.shape))
-    known = mdp.snapshot().derived(_known)
     key = returns.gamma, steps, apart, mdp.restarts, starts.tobytes(), final.tobytes(), extra is None or extra.tobytes()
-    if key not in known:
-        if len(known) >= _MOST_KEPT:
-            known.clear()
-        known[key] = _build(mdp, returns.gamma, steps, starts, apart, final, extra)
-    return known[key]
-
-
-def _known(mdp: TabularMDP) -> dict[Any, Graph]:
-    return {}
+    return mdp.snapshot().recalled("graph", key, lambda: _build(mdp, returns.gamma, steps, starts, apart, final, extra))
 
 
 def _build(mdp: TabularMDP, gamma: float, steps: int, starts: Array, apart: bool, final: Array, extra: Any) -> Graph:

@@ -12,9 +12,10 @@ def unrolled(mdp: TabularMDP, steps: int) -> TabularMDP:
     """State t·S + s is s at step t. The last step leads back to its own states, so stop after it."""
     if mdp.restarts:
         raise InputError("a timed policy is sampled in episodes, not in the continuing task.")
-    known = mdp.snapshot().derived(_known)
-    if steps in known:
-        return known[steps]
+    return mdp.snapshot().recalled("unrolled", steps, lambda: _build(mdp, steps), most=1)
+
+
+def _build(mdp: TabularMDP, steps: int) -> TabularMDP:
     if steps * len(mdp.pair) > _MAX_OUTCOMES:
         raise InputError(f"to sample a timed policy, steps × outcomes may be at most {_MAX_OUTCOMES:,}.")
     table = mdp.table
@@ -24,10 +25,4 @@ def unrolled(mdp: TabularMDP, steps: int) -> TabularMDP:
     columns = t * n + mdp.state, mdp.pair % mdp.n_actions, table.probability, following, table.reward, mdp.terminated
     initial = np.pad(table.initial, (0, (steps - 1) * n))
     allowed = np.tile(mdp.mask, (steps, 1))
-    known.clear()
-    known[steps] = TabularMDP.from_outcomes(*map(np.ravel, np.broadcast_arrays(*columns)), initial, allowed)  # type: ignore[call-arg]
-    return known[steps]
-
-
-def _known(mdp: TabularMDP) -> dict[int, TabularMDP]:
-    return {}
+    return TabularMDP.from_outcomes(*map(np.ravel, np.broadcast_arrays(*columns)), initial, allowed)  # type: ignore[call-arg]
