@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.analysis.bias import logit_gradient
+from pgtorch.analysis.bias import angle_and_scale, logit_gradient
 from pgtorch.analysis.moments import reinforce_moments
 from pgtorch.errors import InputError
 from pgtorch.estimators.reinforce import reinforce
@@ -153,8 +153,7 @@ def _tries_and_terms(mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[Ar
 
 
 def _angle(a: Array, unit: Array) -> float:
-    along = float(a @ unit)
-    return math.degrees(math.atan2(np.linalg.norm(a - along * unit), along)) if a.any() else 90.0
+    return angle_and_scale(a, unit)[0] if a.any() else 90.0
 
 
 def _sampled(means: Array, truth: Array, each: int) -> tuple[Sampled, Sampled, Sampled]:
