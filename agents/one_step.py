@@ -50,7 +50,7 @@ def one_step_loop(mdp: Any, learner: Learner) -> OneStepLoop | None:
         return None
     if type(learner.metric) not in (AverageValue, AverageReward) or type(mdp) is not TabularMDP or mdp.live:
         return None
-    (group, *others) = update.param_groups
+    group, *others = update.param_groups
     logits = policy.logits
     trace = agent.trace(learner.metric)
     allowed = np.ones(logits.shape, bool) if policy.allowed is None else policy.allowed.numpy()

@@ -206,9 +206,8 @@ class ActorCritic:
             return steps, torch.from_numpy(np.bincount(member.real.first_states, minlength=len(acting)) / self.episodes)
         task, starts = trace.task(mdp, batch)
         start = starts[index % len(starts)]
-        return play_streams(rules_of(task, start, trace.horizon), acting, member.streams, self.rollout), torch.tensor(
-            start
-        )
+        steps = play_streams(rules_of(task, start, trace.horizon), acting, member.streams, self.rollout)
+        return steps, torch.tensor(start)
 
     def _values(self, member: Member, pi: Tensor) -> Tensor:
         """The critic's V for each row of `pi`."""
@@ -237,8 +236,9 @@ class ActorCritic:
         guard(_check_critic, lambda: Kernel(is_not_finite), advantages)
 
         if returns.long_run:
-            value = returns.scale * (member.center + (ratio * errors).mean())
-            member.center += self.center_lr * (ratio * errors).mean()
+            mean_error = (ratio * errors).mean()
+            value = returns.scale * (member.center + mean_error)
+            member.center += self.center_lr * mean_error
         elif self.rollout:  # no episode need have ended, so the critic must say
             value = start @ values
         else:  # each episode's return, with every reward weighted by the ratios up to it

@@ -107,7 +107,7 @@ def elements_of(space: Any) -> list[Any] | None:
 
 def random_play(env: Env, steps: int) -> Iterator[tuple[Any, bool]]:
     """Each observation that uniform actions meet, and whether it came with termination."""
-    (n_actions, first) = discrete(env.action_space, "actions")
+    n_actions, first = discrete(env.action_space, "actions")
     random = own_generator()
     yield env.reset(seed=0)[0], False
     for count, action in enumerate(random.integers(n_actions, size=steps).tolist(), 1):

@@ -19,7 +19,9 @@ Outcome = tuple[int, float, bool]
 class UnexpectedEnd(NoModel):
     """An episode terminated after that many `steps`, where the model says that it cannot."""
 
-    steps = 0
+    def __init__(self, message: str, steps: int) -> None:
+        super().__init__(message)
+        self.steps = steps
 
 
 class Witness:
@@ -57,11 +59,8 @@ class Witness:
         outcome = (0 if terminated else following, float(reward), bool(terminated))
         match = outcome if outcome in listed else next((o for o in listed if _same(o, outcome)), None)
         if match is None:
-            error = (UnexpectedEnd if terminated else NoModel)(
-                f"{self._gave(pair, outcome)}, which the table rules out."
-            )
-            vars(error)["steps"] = self.steps
-            raise error
+            message = f"{self._gave(pair, outcome)}, which the table rules out."
+            raise UnexpectedEnd(message, self.steps) if terminated else NoModel(message)
         self._seen[pair][match] += 1
 
     def check_rates(self) -> None:

@@ -114,7 +114,7 @@ class Passes(NamedTuple):
 
 
 def passes_of(mdp: TabularMDP, gamma: float, steps: int, tables: int, final: Array) -> Passes:
-    (by_tail, by_head) = mdp.derived(links_both_ways)
+    by_tail, by_head = mdp.derived(links_both_ways)
     table = mdp.table
     n = mdp.n_states
     model = mdp.pair, mdp.head, gamma * table.probability, mdp.mean_rewards, mdp.mask.astype(float)
@@ -159,7 +159,7 @@ def finish(passes: Passes, pi: Array, is_gradient: bool, table: Array, occupancy
 
     One table for all steps has, in each state, the mean of q_t over its visits, or q_0 if it has none.
     """
-    (n_states, n) = passes.rewards.shape
+    n_states, n = passes.rewards.shape
     is_shared = len(pi) < len(passes.visits)
     for entry in range(occupancy.size):
         at(occupancy, entry)[0] = 0

@@ -247,7 +247,6 @@ def find_action_values(problem: Problem, space: Space, result: Array, pay: float
     if long_run:
         for s in range(len(result)):
             gain += space.visits[s] * values[s]
-    if long_run:
         for s in range(len(result)):
             values[s] -= gain
             surplus += space.visits[s] * abs(values[s])

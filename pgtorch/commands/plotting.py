@@ -160,7 +160,7 @@ def plot(
     floor = means[means > 0].min() if log_y else -np.inf
     for index, curve in enumerate(curves):
         shown = curve.x > (0 if log_x else -1)
-        (dash, colour) = divmod(index, len(PALETTE))
+        dash, colour = divmod(index, len(PALETTE))
         at = curve.x[shown]
         mean = curve.mean[shown].clip(min=floor)
         spread = curve.spread[shown]

@@ -114,7 +114,7 @@ def status(rows: list[dict[str, Any]]) -> str:
 
 
 def closing(runs: dict[Path, Settings], world: World, out: Path) -> str:
-    (first, settings) = next(iter(runs.items()))
+    first, settings = next(iter(runs.items()))
     lines = [""]
     summaries = [read_summary(path) or {} for path in runs]
     if len(runs) == 1 and settings.record == "full" and world.mdp is not None:

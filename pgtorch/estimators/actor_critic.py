@@ -146,10 +146,10 @@ def actor_critic(
     returns = trace.returns
     batch = trace.returns.batch(pi)
     policies = trace.policies(mdp, pi)
-    (acting, ratios) = behaviour_of(mdp, pi, behavior, trace)
+    acting, ratios = behaviour_of(mdp, pi, behavior, trace)
     critics = Critic.of(critic, action_critic, pi, trace)
     centers = broadcast("center", center if returns.long_run else 0.0, batch).ravel()
-    (task, start) = trace.task(mdp, batch)
+    task, start = trace.task(mdp, batch)
     fades = trace.fades()
     gamma = returns.gamma
     credits = []

@@ -133,7 +133,7 @@ class Trace(NamedTuple):
         generator: Generators,
     ) -> Tally:
         """The sums over `episodes` trajectories of each of the `policies`, with δ = the reward less its center."""
-        (task, start) = self.task(mdp, batch)
+        task, start = self.task(mdp, batch)
         steps = check_count("episodes", episodes) * self.horizon
         final = self.final_values(mdp.n_states)
         credit = Credit(task.pair, task.table.reward, self.fades(), self.returns.gamma, self.decay, 0.0, final)

@@ -344,7 +344,7 @@ class TabularMDP(metaclass=_Documented):
             listed = self._described(type(self).from_outcomes(*self.outcomes))
             listed.restarts = False
             return listed.replace(outcome_rewards=outcome_rewards, allowed=allowed, initial=initial)
-        (probability, reward, start) = self._numbers
+        probability, reward, start = self._numbers
         shape = (self.n_states, self.n_actions)
         ends = self.terminal_states()
         other = copy.copy(self)

@@ -42,7 +42,7 @@ def prepare_walks(
 ) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from `start` [1 or B, S], that will take up to `steps` in all."""
     table = mdp.table
-    (first, following) = mdp.derived(_layout)
+    first, following = mdp.derived(_layout)
     states = np.array([0, mdp.n_states])
     starts = [tables_of(states, row) for row in plain_array(start)]
     walks = []

@@ -101,7 +101,7 @@ def new_streams(seed: Tensor, count: int) -> Tensor:
 @inner_kernel
 def _play(rules: Rules, pi: Array, streams: Array, rollout: int, steps: Any, most: int) -> int:
     """Returns how many steps it made, and keeps them if `steps` has room. It gives up past the `most`."""
-    (states, actions, rewards, followings, times, lasts) = steps
+    states, actions, rewards, followings, times, lasts = steps
     count = 0
     n_actions = pi.shape[1]
     for index in range(len(streams)):

@@ -29,7 +29,7 @@ class Tally(NamedTuple):
     def of(sums: Array, totals: Array, episodes: int, weight: float) -> "Tally":
         """From `sums` [B, S, A, 2] of returns and visits, and `totals` [B, 3] of rewards, steps and cuts."""
         share = weight / episodes
-        (rewards, steps, cuts) = totals.T
+        rewards, steps, cuts = totals.T
         means = share * sums[..., 0], share * sums[..., 1], share * rewards, steps.astype(np.int64), cuts / episodes
         return Tally(*map(torch.from_numpy, means))
 

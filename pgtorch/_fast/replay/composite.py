@@ -160,12 +160,11 @@ def _products(a: Tensor, b: Tensor) -> Tensor:
 @rule("mv")
 def _times_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     """Along the longer side of the matrix. Rearranging one that never changes costs a replay nothing."""
-    kernel = kernels.matrix_times_vector if matrix.shape[1] >= len(matrix) else kernels.vector_times_matrix
-    if kernel is kernels.matrix_times_vector:
-        return _by(Kernel(kernel), torch.mv, matrix.double(), vector.double()).to(vector.dtype)
-    return _by(Kernel(kernel), lambda matrix, vector: vector @ matrix, matrix.T.double(), vector.double()).to(
-        vector.dtype
-    )
+    if matrix.shape[1] >= len(matrix):
+        product = _by(Kernel(kernels.matrix_times_vector), torch.mv, matrix.double(), vector.double())
+    else:
+        product = _by(Kernel(kernels.vector_times_matrix), lambda m, v: v @ m, matrix.T.double(), vector.double())
+    return product.to(vector.dtype)
 
 
 @rule("_linalg_solve_ex")

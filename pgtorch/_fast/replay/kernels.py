@@ -66,7 +66,7 @@ def running_sums(x: Array, result: Array) -> bool:
 @inner_kernel
 def gather(wraps: bool, source: Array, index: Array, result: Array) -> bool:
     """If it `wraps`, a negative index counts from the end."""
-    (outer, m, inner) = index.shape
+    outer, m, inner = index.shape
     n = source.shape[1]
     for i in range(outer):
         for j in range(inner):
@@ -83,7 +83,7 @@ def gather(wraps: bool, source: Array, index: Array, result: Array) -> bool:
 
 @inner_kernel
 def scatter(wraps: bool, adds: bool, base: Array, index: Array, values: Array, result: Array) -> bool:
-    (outer, m, inner) = index.shape
+    outer, m, inner = index.shape
     n = base.shape[1]
     for entry in range(base.size):
         at(result, entry)[0] = at(base, entry)[0]
@@ -110,7 +110,7 @@ def matrix_times_vector(matrix: Array, vector: Array, result: Array) -> bool:
 
 @inner_kernel
 def vector_times_matrix(matrix: Array, vector: Array, result: Array) -> bool:
-    (rows, n) = matrix.shape
+    rows, n = matrix.shape
     sums = at(result, 0)
     for j in range(n):
         sums[j] = 0
@@ -125,7 +125,7 @@ def vector_times_matrix(matrix: Array, vector: Array, result: Array) -> bool:
 @inner_kernel
 def matrix_products(transposed: bool, a: Array, b: Array, result: Array) -> bool:
     """A B, or Aᵀ B, for each pair in a batch."""
-    (count, rows, columns) = result.shape
+    count, rows, columns = result.shape
     inner = b.shape[1]
     for entry in range(result.size):
         at(result, entry)[0] = 0
