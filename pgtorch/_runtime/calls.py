@@ -86,7 +86,8 @@ def _outline(value: Any) -> Any:
     return (int, value >> 63) if type(value) is int else type(value)
 
 
-_types: dict[Any, Any] = {}  # by their outlines
+#: By outline: Numba's type, and `_pack` for just that type. Numba 0.60 confuses long tuples if it is left to choose.
+_types: dict[Any, tuple[Any, Callable[..., None]]] = {}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -115,9 +116,11 @@ def bind(kernel: Callable[..., bool], *arguments: Any) -> Call:
         _in_python[id(call)] = call
         return Call(id(call), 0, call)
     if (outline := _outline(arguments)) not in _types:
-        _types[outline] = numba.typeof(arguments)
+        kind = numba.typeof(arguments)
+        _types[outline] = kind, _pack.compile((types.int64, kind))  # type: ignore[attr-defined]
+    kind, pack = _types[outline]
     memory: Array = np.zeros(_words(arguments), np.int64)
     address = memory.ctypes.data
-    entry = _entry(kernel, _types[outline])
-    _pack(address, arguments)
+    entry = _entry(kernel, kind)
+    pack(address, arguments)
     return Call(entry.address, address, (entry, memory, arguments))
