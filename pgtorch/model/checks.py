@@ -65,7 +65,8 @@ def checked(mdp: Sized, pi: Tensor) -> Tensor:
     sums = np.einsum("...a->...", rows)
     if not sums.all() and isinstance(mdp, TabularMDP) and (idle := (sums == 0) & mdp.terminal_states()).any():
         is_idle = (batch.sum(-1, True) == 0) & torch.tensor(mdp.terminal_states()[:, None], device=batch.device)
-        batch = torch.where(is_idle, batch.new_tensor(mdp.mask / mdp.mask.sum(-1, keepdims=True)), batch)
+        uniform = torch.tensor(mdp.mask / mdp.mask.sum(-1, keepdims=True), device=batch.device)
+        batch = torch.where(is_idle, uniform, batch)
         sums[idle] = 1
     if not (fine := np.abs(sums - 1) <= max(TOLERANCE, 2 * torch.finfo(pi.dtype).eps)).all():
         raise InputError(f"pi sums to {sums[~fine][0]:g} in state {np.argwhere(~fine)[0][-1]}, not 1.")

@@ -28,7 +28,8 @@ def entropy_weights(mdp: Any, weight: float, pi: Tensor) -> Tensor | float:
     """τ for each row of `pi`. A terminal state has no choice to make, so it earns no bonus."""
     if not hasattr(mdp, "terminal_states") or not mdp.terminal_states().any():
         return weight
-    return pi.new_tensor(weight * ~mdp.terminal_states()).repeat(pi.shape[-2] // mdp.n_states)
+    weights = torch.tensor(weight * ~mdp.terminal_states(), dtype=pi.dtype, device=pi.device)
+    return weights.repeat(pi.shape[-2] // mdp.n_states)
 
 
 def entropy_bonus(mdp: Any, weight: float, pi: Tensor) -> Tensor:
