@@ -32,6 +32,7 @@ from pgtorch._runtime.recording import (
     recorder,
     unrecorded,
 )
+from pgtorch._runtime.threads import serial_torch
 
 _UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _BY_SHAPE_ALONE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
@@ -145,7 +146,7 @@ class Recording:
         self._mode = _Operators(self)
         functions = _Functions(self)
         try:
-            with uncompiled(), functions, self._mode:
+            with uncompiled(), serial_torch(), functions, self._mode:  # waking threads costs more than small sums
                 return update()
         except Exception as error:
             if functions.numbers and any(_is_optimiser(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
