@@ -22,6 +22,7 @@ from pgtorch._runtime.hooks import global_hooks
 from pgtorch._runtime.recording import CannotReplay
 from pgtorch._runtime.threads import spread, thread_count
 from pgtorch._runtime.watch import Watch
+from pgtorch.agents.estimators.actor_critic import ActorCritic
 from pgtorch.agents.guest import Guest, are_alike
 from pgtorch.agents.learner import Learner, measure, step
 from pgtorch.agents.one_step import one_step_loop
@@ -105,9 +106,12 @@ class Replay:
         if not (host.is_trusted and host._is_portable):
             return False
         self._before = parts = self._watch_parts()
-        if host._before and not host.is_steady:  # this update sets state up
+        if host._before and host._has_set_up:  # this update sets state up
             if not are_alike(parts, host._before, host.program):
                 return False
+            if isinstance(agent := self.learner.estimator, ActorCritic):  # whose first state is drawn
+                trace = agent.trace(self.learner.metric)
+                agent.members_for(self.mdp, host._record.pi.shape, trace, self.learner.generator)
             parts.imitate(host._before)
             parts = self._watch_parts()
         if not are_alike(parts, host._parts, host.program):
@@ -144,13 +148,18 @@ class Replay:
         if self._identities:
             self.is_steady = self._record_again(number, before)
         else:
-            self._has_set_up = bool(self._record_update(number, before))
+            changed = self._record_update(number, before)
+            self._has_set_up = bool(changed)
             # The kernels of an objective copy its tensors, so they would not follow an update that changes one.
             constants = map(place_of, _watch(metric=self.learner.metric).tensors.values())
             self.is_trusted = not self._parts.own and self.program.written.isdisjoint(constants)
-            self.is_steady = self.is_trusted and not self._has_set_up
+            self.is_steady = self.is_trusted and all(name.startswith(self._alike_from_the_start()) for name in changed)
         self._identities.append(self.program.identity)
         self._loop = one_step_loop(self.mdp, self.learner) if self.is_trusted else None
+
+    def _alike_from_the_start(self) -> tuple[str, ...]:
+        """Our own methods set their state up unrecorded. The first step of PyTorch's optimisers is unlike the rest."""
+        return ("estimator",) if isinstance(self.learner.update, torch.optim.Optimizer) else ("estimator", "update")
 
     def _record_again(self, number: int, before: Watch) -> bool:
         """Whether later updates will be the same. Only the first may set state up, or differ from the next."""
@@ -193,10 +202,9 @@ class Replay:
         undone = before.contents()
         if unseen := [name for name in before.tensors if undone[name] != contents[name]]:
             raise CannotReplay(f"{unseen[0]} {UNSEEN_WRITE}")
-        earlier, later = ({*map(place_of, parts.tensors.values())} for parts in (before, self._parts))
-        is_seen = self.program.state <= later | {place_of(self.number), place_of(self.env_steps)}
-        is_set_up_in_view = not carried and later <= earlier | recording.made.keys() and not before.has_drawn()
-        self._is_portable = is_seen and (not changed or is_set_up_in_view)
+        in_view = {*map(place_of, [*self._parts.tensors.values(), self.number, self.env_steps])}
+        has_drawn = before.has_drawn() and not isinstance(self.learner.estimator, ActorCritic)
+        self._is_portable = self.program.state <= in_view and not (changed and (carried or has_drawn))
         return changed
 
     def withdraw(self) -> None:

@@ -42,7 +42,7 @@ class PooledExperience(Experience):
         if len(streams) * trace.horizon > _MOST_STEPS:
             refuse_replay(f"its episodes could have over {_MOST_STEPS:,} steps in all. Choose a shorter horizon")
         super().__init__(_kinds(task, trace), len(streams), trace, bonus, ratios, max_ratio)
-        self._playing = Setting(rules, 1 / self.episodes * trace.fades()), acting.clone(), streams
+        self._playing = Setting(rules, 1 / self.episodes * trace.fades()), acting.clone(), streams.clone()
 
     def advantages(self, errors: Tensor) -> Tensor:
         self._episodes = Episodes(*self._playing, errors, self.trace.decay * self.ratios)

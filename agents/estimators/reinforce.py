@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pgtorch._runtime.dynamo import not_compiled
-from pgtorch._runtime.recording import number_of
+from pgtorch._runtime.recording import number_of, unrecorded
 from pgtorch.agents.estimators.env_streams import EnvStreams
 from pgtorch.analysis.moments import Moments, reinforce_moments
 from pgtorch.envs.readers.toy_text import Env
@@ -119,7 +119,8 @@ class Reinforce:
         else:
             policies = trace.policies(mdp, pi)
             sample = partial(trace.sample, mdp, policies, trace.returns.batch(pi))
-        baseline, center = self.learned = self._learned_for(*policies.shape[:2])
+        with unrecorded():
+            baseline, center = self.learned = self._learned_for(*policies.shape[:2])
         centers = running_means(center) if trace.returns.long_run else policies.new_zeros(len(policies))
         self.tally = tally = sample(self.episodes, centers, generator)
         if self.horizon is None:

@@ -79,7 +79,8 @@ class CompiledUpdate:
         table = policy.logits.shape[-2:]
         logits = policy.logits.detach().cpu().double().reshape(-1, *table)
         shape = len(logits), self.size, *table
-        self.memory = torch.zeros(shape, dtype=torch.float64) if self.memory is None else self.memory
+        with unrecorded():
+            self.memory = torch.zeros(shape, dtype=torch.float64) if self.memory is None else self.memory
         if self.memory.shape != shape:
             raise InputError("this update has a memory for a policy of another shape. Make a new one.")
         parts = [self._part(record, name, logits.shape) for name in ("pi", "gradient", "advantages")]

@@ -72,6 +72,10 @@ def _tensor_facts(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad, tensor_hooks(tensor)
 
 
+def _set_since(before: Mapping[Any, Any], now: Mapping[Any, Any]) -> set[Any]:
+    return {key for key, value in now.items() if key not in before or before[key] is not value}
+
+
 class Watch:
     """Everything that can be reached from `parts` as it is now, but for the insides of the `opaque` kinds.
 
@@ -156,13 +160,13 @@ class Watch:
                 holder.update(content)
 
     def imitate(self, other: "Watch") -> None:
-        """Give these parts a copy of each attribute or item that has been set since in `other` parts like them."""
+        """Give these parts a copy of each attribute or item that has been set since only in `other` parts like them."""
         mine = self._objects | self.tensors
         twins = {id(theirs): mine[name] for name, theirs in (other._objects | other.tensors).items()}
-        for (holder, _), (model, before) in zip(self._saved, other._saved, strict=True):
+        for (holder, own_before), (model, before) in zip(self._saved, other._saved, strict=True):
             if isinstance(holder, dict):
-                added = {key: value for key, value in model.items() if key not in before or before[key] is not value}
-                holder.update(copy.deepcopy(added, twins))
+                keys = _set_since(before, model) - _set_since(own_before, holder)
+                holder.update(copy.deepcopy({key: value for key, value in model.items() if key in keys}, twins))
 
     def has_drawn(self) -> bool:
         """Whether one of PyTorch's generators has moved since."""

@@ -60,14 +60,16 @@ def outcomes(learners, every=1, between=lambda number: None):
     [
         (lambda: pg.exact, "adam", 1),
         (lambda: pg.exact, "natural", 1),
-        # The first update sets state up, so the second is recorded too.
+        (lambda: pg.Reinforce(2, 9), "adam", 1),
+        (lambda: pg.GRPO(2, 2, horizon=4, loss=pg.losses.clipped, behavior=pg.Behavior(3)), "adam", 1),
+        (lambda: pg.ActorCritic(1, 6, rollout=1), "sgd", 1),
+        (lambda: pg.ActorCritic(2, 6, behavior=pg.Behavior(3), max_ratio=1), "natural", 1),
+        (lambda: pg.ActorCritic(2, 6, rollout=3, critic="mlp", behavior="uniform"), "sgd", 1),
+        (lambda: pg.ActorCritic(2, 6, rollout=3), "ppo", 1),
+        # PyTorch's optimisers set their state up in the first update, so the second is recorded too.
         (lambda: pg.exact, "momentum", 2),
         (lambda: pg.exact, "pytorch's adam", 2),
-        (lambda: pg.Reinforce(2, 9), "adam", 2),
-        # A critic is set up from the seed's generator, so each seed records its own first update.
-        (lambda: pg.ActorCritic(1, 6, rollout=1), "sgd", 4),
-        (lambda: pg.ActorCritic(2, 6, rollout=3, critic="mlp", behavior="uniform"), "sgd", 4),
-        (lambda: pg.ActorCritic(2, 6, rollout=3), "ppo", 4),
+        (lambda: pg.ActorCritic(2, 6, rollout=3), "momentum", 2),
     ],
 )
 def test_seeds_share_a_recording_and_each_is_as_it_would_be_alone(estimator, update, count, recordings):
@@ -75,6 +77,27 @@ def test_seeds_share_a_recording_and_each_is_as_it_would_be_alone(estimator, upd
     assert len(recordings) == count
     assert together == [outcomes([learner_of(seed, estimator, update)])[0] for seed in range(3)]
     assert together[0] != together[1]
+
+
+@pytest.mark.parametrize("update", ["adam", "natural", "ppo"])
+@pytest.mark.parametrize("metric", [VALUE, pg.AverageReward(entropy=0.1)], ids=["value", "reward"])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        lambda: pg.Reinforce(2, 9),
+        lambda: pg.ActorCritic(2, 6, critic="linear", behavior=pg.Behavior(3)),
+        lambda: pg.ActorCritic(2, 6, rollout=3, critic="action"),
+    ],
+)
+def test_the_first_update_of_our_own_methods_makes_the_operations_of_the_second(estimator, metric, update):
+    """That is why they are recorded only once."""
+    first = replay.Replay(MDP, learner_of(0, estimator, update, metric), True)
+    first.record(0)
+    identity, state = first.program.identity, first.program.state
+    assert first.is_steady
+    first.run(0, 1)
+    first.record(1)
+    assert (first.program.identity, first.program.state) == (identity, state)
 
 
 def test_a_long_run_has_a_recording_for_each_thread(recordings, monkeypatch):
