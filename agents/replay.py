@@ -165,10 +165,7 @@ class Replay:
         """Whether later updates will be the same. Only the first may set state up, or differ from the next."""
         expected = None if self._has_set_up or self.is_trusted else self.program.preview()
         self._has_set_up, generator = False, _numpys_generator()
-        with before.outside_calls() as calls:
-            changed = self._record_update(number, before)
-        if calls:
-            raise CannotReplay(f"{calls[0]}, whose result a replay would freeze. {_SAMPLE}")
+        changed = self._record_update(number, before)
         if _numpys_generator() != generator:
             raise CannotReplay(f"it draws from NumPy's global generator. {_SAMPLE}")
         if changed:
@@ -185,8 +182,11 @@ class Replay:
         recording = Recording()
         contents = before.contents()
         try:
-            self._record = record = recording.record(partial(self._update, number == 0))
-            self._parts = self._watch_parts()
+            with before.outside_calls() if self._identities else nullcontext([]) as calls:  # set-up may read a file
+                self._record = record = recording.record(partial(self._update, number == 0))
+            if calls:
+                raise CannotReplay(f"{calls[0]}, whose result a replay would freeze. {_SAMPLE}")
+            self._parts = before if before.holds() else self._watch_parts()
             changed, carried = before.changes(self._parts, lambda tensor: place_of(tensor) in recording.made)
             self._parameters = self.learner.parameters()
             self._gradients = [parameter.grad for parameter in self._parameters]
