@@ -14,7 +14,6 @@ from pgtorch.model.mdp import TabularMDP
 
 #: How far a row's sum may be from 1 for a kernel that does not normalise it.
 ROUNDING = 1e-13
-_MOST_PADDING = 16  # times their own outcomes, past which MDPs are faster apart than on the links of all
 
 
 class TapedProblem(NamedTuple):
@@ -56,7 +55,10 @@ def _lanes_for(mdp: TabularMDP, tape: Tape) -> Lanes:
 
 
 def one_tape_kernel(models: Models, gamma: float, weights: Array, is_gradient: bool) -> Kernel | None:
-    """For MDPs with `weights` [B, S], if one short tape serves them all. A link that a member lacks has no flow."""
+    """For MDPs with `weights` [B, S], if one short tape serves them all.
+
+    Each group of four members has the links of any of them, and a link that a member lacks has no flow.
+    """
     (n, n_actions), count = models[0].mask.shape, len(models)
     if count < WIDTH or IS_INTERPRETED:
         return None
@@ -65,19 +67,23 @@ def one_tape_kernel(models: Models, gamma: float, weights: Array, is_gradient: b
     state, action = np.divmod(pair, n_actions)
     outcomes = state, action, 1 / np.bincount(pair)[pair], head % n, 0 * pair, head == n
     union = TabularMDP.from_outcomes(*outcomes, np.full(n, 1 / n), np.any([mdp.mask for mdp in models], 0))
-    if count * len(links) > _MOST_PADDING * len(link_of) or not (tape := tape_of(union)):
+    if not (tape := tape_of(union)):
         return None
-    flow = np.zeros((count, len(links)))
-    member_of = np.repeat(np.arange(count), [len(mdp.pair) for mdp in models])
-    np.add.at(flow, (member_of, link_of), gamma * np.concatenate([mdp.table.probability for mdp in models]))
     order = np.lexsort((state, head, action))  # so that no sum waits for the one before it
-    allowed = np.array([mdp.mask for mdp in models], float)
-    tables = flow[:, order], np.array([mdp.mean_rewards for mdp in models]), allowed, weights
+    places = np.split(np.argsort(order)[link_of], np.cumsum([len(mdp.pair) for mdp in models]))
     groups = np.arange(WIDTH)[:, None] + np.arange(0, count, WIDTH).clip(max=count - WIDTH)
-    shared = tape._replace(slots=tape.slots[order]), pair[order].astype(np.uint32), head[order].astype(np.uint32)
-    problems = TapedProblem._make([*shared, *(interleave(table[groups]) for table in tables), gamma, is_gradient])
-    work = count * (len(tape.targets) + 10 * len(links)) / 4
-    return Kernel(_four_models_at_once, (problems, allowed.reshape(-1, n_actions), _lanes_for(union, tape)), work)
+    used, flows = [], []
+    for group in groups.T:
+        flow = np.array([np.bincount(places[k], gamma * models[k].table.probability, len(links)) for k in group])
+        used.append(order[flow.any(0)])
+        flows.append(flow[:, flow.any(0)])
+    link, bounds = np.concatenate(used), np.cumsum([0, *map(len, used)])
+    allowed = np.array([mdp.mask for mdp in models], float)
+    tables = [table[groups] for table in (np.array([mdp.mean_rewards for mdp in models]), allowed, weights)]
+    indices = tape._replace(slots=tape.slots[link]), pair[link].astype(np.uint32), head[link].astype(np.uint32)
+    problems = TapedProblem._make([*indices, *map(interleave, [np.hstack(flows), *tables]), gamma, is_gradient])
+    constants = problems, bounds, allowed.reshape(-1, n_actions), _lanes_for(union, tape)
+    return Kernel(_four_models_at_once, constants, (count * len(tape.targets) + 40 * len(link)) / 4)
 
 
 @lane_step
@@ -176,18 +182,24 @@ def _four_at_once(
 
 @lane_step
 def _four_models_at_once(
-    problems: TapedProblem, allowed: Array, lanes: Lanes,
+    problems: TapedProblem, bounds: Array, allowed: Array, lanes: Lanes,
     pi: Array, bonus: Array, value: Array, table: Array, visits: Array,
 ) -> bool:  # fmt: skip
-    """The numbers in `problems` are interleaved, for each group of four members. `allowed` is [B · S, A]."""
+    """`problems` are interleaved, and a group's links lie between two `bounds`. `allowed` is [B · S, A]."""
     if is_not_policy(allowed, ROUNDING, pi):
         return True
     tape, pair, head, flow, rewards, masks, weights, gamma, is_gradient = problems
     count = allowed.size // pi[0].size
     for start in range(0, len(pi), count):
-        for group in range(len(flow)):
-            own = as_lanes(flow)[group], as_lanes(rewards)[group], as_lanes(masks)[group]
-            problem = TapedProblem(tape, pair, head, own[0], own[1], own[2], weights, gamma, is_gradient)
+        for group in range(len(rewards)):
+            links = slice(bounds[group], bounds[group + 1])
+            own = Tape(
+                tape.counts, tape.neighbours, tape.targets, tape.slots[links], tape.leaks, tape.sources, tape.size
+            )
+            numbers = as_lanes(flow)[links], as_lanes(rewards)[group], as_lanes(masks)[group]
+            problem = TapedProblem(
+                own, pair[links], head[links], numbers[0], numbers[1], numbers[2], weights, gamma, is_gradient
+            )
             first = start + min(group * WIDTH, count - WIDTH)
             _four_from(first, problem, as_lanes(weights)[group], lanes, pi, bonus, value, table, visits)
     return False
