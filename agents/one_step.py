@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pgtorch._fast.one_step import Constants, run_steps
-from pgtorch._runtime.hooks import global_hooks
 from pgtorch._runtime.watch import Watch
 from pgtorch.agents.estimators.actor_critic import ActorCritic
 from pgtorch.agents.learner import Learner
@@ -48,8 +47,8 @@ def _plain_rate(update: Update) -> float | None:
     return None if others or group["momentum"] or group["weight_decay"] else float(group["lr"])
 
 
-def one_step_loop(mdp: TabularMDP | None, learner: Learner) -> OneStepLoop | None:
-    """The loop, if it does just what this learner's parts do."""
+def one_step_loop(mdp: TabularMDP | None, learner: Learner, parts: Watch) -> OneStepLoop | None:
+    """The loop, if it does just what this learner's `parts` do."""
     agent = learner.estimator
     if type(agent) is not ActorCritic or (agent.episodes, agent.rollout, agent.critic) != (1, 1, "table"):
         return None
@@ -64,7 +63,7 @@ def one_step_loop(mdp: TabularMDP | None, learner: Learner) -> OneStepLoop | Non
     trace = agent.trace(learner.metric)
     allowed = np.ones(logits.shape, bool) if policy.allowed is None else policy.allowed.numpy()
     fits = logits.shape == mdp.mask.shape and logits.dtype == torch.float64 and logits.is_contiguous()
-    is_hooked = Watch({"": [policy, update, global_hooks()]}, ()).functions
+    is_hooked = any(name != "update" and not name.startswith(("metric", "estimator")) for name in parts.functions)
     if trace.returns.entropy or not fits or (allowed & ~mdp.mask).any() or is_hooked:
         return None
     (member,) = agent.members_for(mdp, logits.shape, trace, learner.generator)

@@ -155,7 +155,7 @@ class Replay:
             self.is_trusted = not self._parts.own and self.program.written.isdisjoint(constants)
             self.is_steady = self.is_trusted and all(name.startswith(self._alike_from_the_start()) for name in changed)
         self._identities.append(self.program.identity)
-        self._loop = one_step_loop(self.mdp, self.learner) if self.is_trusted else None
+        self._loop = one_step_loop(self.mdp, self.learner, self._parts) if self.is_trusted else None
 
     def _alike_from_the_start(self) -> tuple[str, ...]:
         """Our own methods set their state up unrecorded. The first step of PyTorch's optimisers is unlike the rest."""

@@ -30,6 +30,7 @@ from pgtorch._fast.replay.recorder import Recording
 from pgtorch._runtime.recording import is_recording
 from pgtorch.agents import one_step
 from pgtorch.agents.replay import Replay
+from pgtorch.agents.updates.sgd import SGD
 
 from support import close, python, random_mdp
 
@@ -97,10 +98,11 @@ def test_one_step_actor_critic_honours_a_hook(hook, compile):
     close(*(train(own, hooked, estimator=pg.ActorCritic(1, rollout=1), every=4)[0] for own in (compile, False)))
 
 
-def test_without_a_hook_one_step_actor_critic_takes_its_own_loop(monkeypatch):
+@pytest.mark.parametrize("make_update", [sgd, lambda policy: SGD([policy.logits], 0.5)])
+def test_without_a_hook_one_step_actor_critic_takes_its_own_loop(make_update, monkeypatch):
     made, whole = [], one_step.run_steps
     monkeypatch.setattr(one_step, "run_steps", lambda *arguments: made.append(whole(*arguments)) or made[-1])
-    train(None, sgd, estimator=pg.ActorCritic(1, rollout=1), every=4)
+    train(None, make_update, estimator=pg.ActorCritic(1, rollout=1), every=4)
     assert sum(made) == 9
 
 
