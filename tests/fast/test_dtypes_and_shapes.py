@@ -241,6 +241,17 @@ def test_a_whole_number_divided_by_zero_raises_as_in_pytorch():
     assert is_replayed(lambda x: 7 // x + 7 % x, {"x": torch.tensor([2])}, {"x": torch.tensor([0])})
 
 
+@pytest.mark.parametrize(("dtype", "large"), [(torch.int32, 2**40), (torch.int64, 1e300), (torch.float32, 1e300)])
+@pytest.mark.parametrize("fill", [torch.Tensor.__setitem__, torch.Tensor.masked_fill_])
+def test_a_masked_assignment_that_overflows_raises_as_in_pytorch(fill, dtype, large):
+    def function(x):
+        fill(result := torch.zeros(2, dtype=dtype), torch.tensor([True, False]), x)
+        return result
+
+    later = torch.tensor(large, dtype=torch.int64 if isinstance(large, int) else torch.float64)
+    assert is_replayed(function, {"x": torch.ones_like(later)}, {"x": later})
+
+
 def test_a_tensor_that_cannot_be_recorded_is_refused():
     x = real(1, 2)
     with pytest.raises(CannotReplay, match="cannot be recorded"):

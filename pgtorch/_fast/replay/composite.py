@@ -288,7 +288,7 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, *_: bool) -> Any:
     if len(indices) == 1 and (mask := indices[0]) is not None and mask.dtype == torch.bool and values.numel() == 1:
         mask = mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim))
-        return torch.where(mask, x + values if accumulate else values, x)
+        return torch.where(mask, x + values, x) if accumulate else x.masked_fill(mask, values.reshape(()))
     if (found := _as_one_index(x, indices)) is None:
         return NotImplemented
     first, last, index = found
@@ -351,6 +351,16 @@ def _check_divisor(x: Any, y: Any) -> Any:
     """PyTorch refuses to divide whole numbers by 0. The formula does the rest."""
     if isinstance(y, Tensor) and not (kind := torch.result_type(x, y)).is_floating_point:
         guard(lambda is_zero: 1 // (1 - is_zero.long()), lambda: Kernel(is_not_zero), (y.to(kind) == 0).double())
+    return NotImplemented
+
+
+@rule("masked_fill")
+def _check_filling(x: Tensor, mask: Tensor, value: Any) -> Any:
+    """PyTorch refuses a value that overflows the dtype. The formula does the rest."""
+    if isinstance(value, Tensor) and x.dtype not in (value.dtype, torch.bool):
+        most = (torch.finfo if x.is_floating_point() else torch.iinfo)(x.dtype).max
+        is_large = ~(value.double().abs() < most)
+        guard(lambda _: x.masked_fill(mask, value), lambda: Kernel(is_not_zero), is_large.double())
     return NotImplemented
 
 
