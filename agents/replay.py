@@ -182,7 +182,7 @@ class Replay:
         recording = Recording()
         contents = before.contents()
         try:
-            with before.outside_calls() if self._identities else nullcontext([]) as calls:  # set-up may read a file
+            with before.outside_calls(is_watched=bool(self._identities)) as calls:  # setting up may read a file
                 self._record = record = recording.record(partial(self._update, number == 0))
             if calls:
                 raise CannotReplay(f"{calls[0]}, whose result a replay would freeze. {_SAMPLE}")

@@ -125,7 +125,7 @@ class Watch:
         return self._look() == self._facts
 
     @contextmanager
-    def outside_calls(self) -> Iterator[list[str]]:
+    def outside_calls(self, is_watched: bool) -> Iterator[list[str]]:
         """Lists the calls by which the parts' own code reaches state that is outside Python, such as the clock."""
         calls, scopes = list[str](), {id(scope) for scope, _ in self._variables}
 
@@ -139,7 +139,7 @@ class Watch:
                     line = f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
                     calls.append(f"{line} calls `{function.__name__}`")
 
-        is_free = bool(scopes) and sys.getprofile() is None  # a profiler could not be put back
+        is_free = is_watched and bool(scopes) and sys.getprofile() is None  # a profiler could not be put back
         if is_free:
             sys.setprofile(note)
         try:
