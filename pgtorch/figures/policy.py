@@ -6,12 +6,15 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.collections import PolyCollection
+from matplotlib.collections import PathCollection, PolyCollection
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.path import Path
+from matplotlib.textpath import TextPath
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import IdentityTransform
 from PIL import Image
 from torch import Tensor
 
@@ -249,13 +252,25 @@ def _draw_numbers(axes: Axes, grid: Grid, numbers: Array, shares: bool) -> Any:
         axes.plot(column, row, "o", markersize=14, color=PALETTE[5], fillstyle="none", clip_on=False)
         axes.set_title(axes.get_title() + ", with its peak circled", y=1.01)
     if max(cells.shape) <= _NUMBERS_UP_TO:
-        for (row, column), number in np.ndenumerate(field):
-            if not np.isnan(number):
-                dark = np.dot(colours(scale(number))[:3], (0.3, 0.6, 0.1)) < 0.5
-                text = f"{number:.2f}" if shares else brief(number, np.abs(numbers).max())
-                size = min(10, 56 / max(cells.shape))
-                axes.text(column, row, text, ha="center", va="center", size=size, color="white" if dark else "black")
+        places = np.argwhere(cells != "#")[known := ~np.isnan(numbers), ::-1]
+        texts = [f"{number:.2f}" if shares else brief(number, np.abs(numbers).max()) for number in numbers[known]]
+        is_dark = image.to_rgba(numbers[known])[:, :3] @ (0.3, 0.6, 0.1) < 0.5
+        _write(axes, places, texts, min(10, 56 / max(cells.shape)), np.where(is_dark, "white", "black"))
     return image
+
+
+def _write(axes: Axes, places: Array, texts: list[str], size: float, colours: Array) -> None:
+    """Centred texts, as one collection of their outlines. That is drawn several times as fast as a `Text` for each."""
+    outlines = {}
+    for text in set(texts):
+        path = TextPath((0, 0), text, size)
+        points = np.asarray(path.vertices)
+        outlines[text] = Path(points - (points.min(0) + points.max(0)) / 2, path.codes)
+    style = dict[str, Any](facecolors=colours, linewidths=0, transform=IdentityTransform(), zorder=3)
+    written = PathCollection(
+        [outlines[text] for text in texts], [1], offsets=places, offset_transform=axes.transData, **style
+    )
+    axes.add_collection(written, autolim=False)
 
 
 def brief(number: float, largest: float) -> str:
