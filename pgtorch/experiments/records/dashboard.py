@@ -2,17 +2,18 @@
 
 import io
 import json
+import struct
 import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from pgtorch._runtime.compiled import Array
+from pgtorch._runtime.compiled import Array, kernel
 from pgtorch._runtime.disk import append
 from pgtorch.experiments.settings import Settings
 
@@ -53,6 +54,23 @@ def png(picture: Array) -> bytes:
     return buffer.getvalue()
 
 
+@kernel
+def _crc32c(content: Array) -> int:
+    """TensorBoard's own is in Python, and takes longer over a picture than encoding it does."""
+    crc = 0xFFFFFFFF
+    for byte in content:
+        crc ^= int(byte)
+        for _ in range(8):
+            crc = (crc >> 1) ^ (crc & 1) * 0x82F63B78
+    return crc ^ 0xFFFFFFFF
+
+
+def _checked(content: bytes) -> bytes:
+    """The content and its masked checksum. A record of an event file is its length and its event, each in this form."""
+    crc = _crc32c(np.frombuffer(content, np.uint8))
+    return content + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
 class Dashboard:
     """One leg of a run, from `first_update` on. It tells TensorBoard to drop what earlier legs logged from there."""
 
@@ -63,7 +81,7 @@ class Dashboard:
             [int(time.time()), *(int(p.name.split(".")[3]) for p in earlier if p.name.split(".")[3].isdigit())]
         )
         self._path = folder / f"events.out.tfevents.{second}.pgtorch.{len(earlier):04}"
-        self._pending = io.BytesIO()
+        self._pending = bytearray()
         self._add(first_update, file_version="brain.Event:2")
         self._add(first_update, session_log=SessionLog(status=SessionLog.START))
         values = {name: _scalar(getattr(settings, name)) for name in Settings.__dataclass_fields__}
@@ -77,7 +95,8 @@ class Dashboard:
             self._add(first_update, summary=part)
 
     def _add(self, update: int, **content: Any) -> None:
-        RecordWriter(self._pending).write(Event(wall_time=time.time(), step=update, **content).SerializeToString())
+        event = Event(wall_time=time.time(), step=update, **content).SerializeToString()
+        self._pending += _checked(struct.pack("<Q", len(event))) + _checked(event)
 
     def add_row(self, row: dict[str, Any]) -> None:
         tags = [(name, TAGS.get(name, f"method/{name}")) for name in row if name != "update"]
@@ -97,8 +116,8 @@ class Dashboard:
         self._add(update, summary=self._end)
 
     def flush(self) -> None:
-        append(self._path, self._pending.getvalue())
-        self._pending = io.BytesIO()
+        append(self._path, bytes(self._pending))
+        self._pending.clear()
 
 
 def _hparams(values: dict[str, Any]) -> tuple[Summary, Summary]:
