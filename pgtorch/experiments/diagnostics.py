@@ -58,7 +58,7 @@ def policy_columns(
         for name, metric in (("value", AverageValue(settings.gamma, weights)), ("reward", AverageReward())):
             known = type(metric) is type(trained) and repr(metric) == repr(trained)
             columns[f"average_{name}"] = objectives if known else _or_none(metric, mdp, pis)
-    columns["entropy"] = [float(each.mean()) + 0.0 for each in entropies(pis).numpy()]
+    columns["entropy"] = (entropies(pis).flatten(1).numpy().mean(1) + 0.0).tolist()
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -69,25 +69,29 @@ def truth_of(mdp: TabularMDP, learner: Learner) -> Truth:
     return objective.item(), joined(gradient).numpy()
 
 
+def _stacked(tensors: list[Tensor]) -> Array:
+    """A row for each tensor. NumPy adds up a row in the same order however many there are, so seeds log as if alone."""
+    return torch.stack(tensors).numpy().reshape(len(tensors), -1)
+
+
 def rows_of(
     records: Sequence[Record], truths: Sequence[Truth | None], settings: Settings, best: float | None
 ) -> list[Row]:
     """A row for each record, given the truth at its policy if its gradient is sampled and there is a model."""
-    objectives = [
-        record.objective.sum().item() if record.is_exact else truth and truth[0]
-        for record, truth in zip(records, truths, strict=True)
-    ]
-    rows = policy_columns(
-        records[0].mdp, torch.stack([record.pi for record in records]), objectives, settings, records[0].metric, best
-    )
-    for row, record, truth in zip(rows, records, truths, strict=True):
-        gradient = record.gradient.numpy()
-        row["gradient_norm"] = size = float(norm(gradient))
+    first = records[0]
+    found = _stacked([record.objective for record in records]).sum(1).tolist()
+    gradients = _stacked([record.gradient for record in records])
+    sizes = norm(gradients.T, 0).tolist()
+    objectives = found if first.is_exact else [truth and truth[0] for truth in truths]
+    pis = torch.stack([record.pi for record in records])
+    rows = policy_columns(first.mdp, pis, objectives, settings, first.metric, best)
+    for seed, (row, record, truth) in enumerate(zip(rows, records, truths, strict=True)):
+        row["gradient_norm"] = size = sizes[seed]
         if not record.is_exact:
-            row |= {"estimate": record.objective.sum().item(), "cut_share": None}
+            row |= {"estimate": found[seed], "cut_share": None}
         if truth is not None:
-            true = truth[1]
-            true_size = norm(truth[1])
+            gradient, true = gradients[seed], truth[1].ravel()
+            true_size = norm(true)
             row["gradient_cosine"] = float((gradient / size * true / true_size).sum()) if size and true_size else 0.0
             row["gradient_error"] = float(norm(gradient - true) / true_size) if true_size else None
         row |= own_columns(record.logged)

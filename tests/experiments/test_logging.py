@@ -1,5 +1,7 @@
 """The columns of a run."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -55,3 +57,13 @@ def test_a_gap_of_0_is_not_drawn_as_a_positive_one(monkeypatch):
     (axes,) = figures[0].axes
     first, last = axes.lines[0].get_ydata()
     assert last < axes.get_ylim()[0] < first == 0.5
+
+
+@pytest.mark.parametrize("n_states", [2, 33, 5000])
+def test_a_row_is_the_same_to_the_bit_alone_and_among_seeds(n_states):
+    words = ["--env", "pgtorch/Garnet-v0", "--env-kwargs", f"n_states={n_states}", "branching=2", "--init-scale", 1]
+    words += ["--updates", 2, "--record", "minimal", "--no-compile"]
+    assert (
+        run("train", *words, "--seeds", 3, "--out", "seeds") == run("train", *words, "--seed", 1, "--out", "one") == 0
+    )
+    assert Path("seeds/seed-1/metrics.csv").read_text() == Path("one/metrics.csv").read_text()
