@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
+from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import tyro
@@ -23,6 +24,14 @@ _WORLD_SETTINGS = ("env", "env_kwargs", "reset_options")
 EXTERNAL = "external"
 #: The optimizer of settings that leave the choice to `resolve`.
 AUTO = "auto"
+_HIGHEST = {"gamma": 1, "trace_decay": 1, "entropy": inf, "kl": inf, "init_scale": inf, "lr": inf}
+_TYPE_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    dict: "a table of arguments",
+}
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -140,17 +149,12 @@ class Settings:
     """minimal writes only config.toml, metrics.csv and summary.json."""
 
     def __post_init__(self) -> None:
-        for name, hint in _HINTS.items():
-            if not _fits(value := getattr(self, name), hint):
-                raise InputError(f"{name} must be {_describe(hint)}, not {value!r}.")
-        for name, high in {
-            "gamma": 1,
-            "trace_decay": 1,
-            "entropy": inf,
-            "kl": inf,
-            "init_scale": inf,
-            "lr": inf,
-        }.items():
+        for name, options in _OPTIONS.items():
+            value = getattr(self, name)
+            if type(value) not in options and not any(_fits(value, option) for option in options):
+                words = " or ".join(_TYPE_WORDS.get(option, option) for option in options if option is not NoneType)
+                raise InputError(f"{name} must be {words}, not {value!r}.")
+        for name, high in _HIGHEST.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_number(name, value, 0, high))
         for name, low in (("episodes", 1), ("horizon", 1), ("time_limit", 1), ("updates", 0), ("seed", 0)):
@@ -159,11 +163,11 @@ class Settings:
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with others, by name. Dotted names such as `env_kwargs.seed` set one argument."""
-        values = {name: getattr(self, name) for name in _HINTS}
+        values = dict(vars(self))
         for key, value in sorted(changes.items(), key=lambda item: "." in item[0]):
             name, dot, inner = key.partition(".")
             name = name.replace("-", "_")
-            check_key(name, _HINTS)
+            check_key(name, values)
             if dot and not isinstance(values[name], dict):
                 raise InputError(f"{key} is not a setting: {name} has no parts.")
             values[name] = {**values[name], inner: value} if dot else value
@@ -191,23 +195,18 @@ class Settings:
 
     def stored(self) -> dict[str, Any]:
         """As `config.toml` holds them."""
-        values = {name: getattr(self, name) for name in _HINTS}
         return {
             name: {k: "None" if v is None else v for k, v in value.items()} if isinstance(value, dict) else value
-            for name, value in values.items()
+            for name, value in vars(self).items()
             if value is not None
         }
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted name."""
         flat: dict[str, Any] = {}
-        for name in _HINTS:
-            value = getattr(self, name)
+        for name, value in vars(self).items():
             flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
         return flat
-
-
-_HINTS = get_type_hints(Settings)
 
 
 def check_key(key: str, known: Iterable[str], kind: str = "key") -> None:
@@ -218,21 +217,20 @@ def check_key(key: str, known: Iterable[str], kind: str = "key") -> None:
         )
 
 
-def _fits(value: Any, hint: Any) -> bool:
-    if get_origin(hint) is Literal:
-        return isinstance(value, str) and value in get_args(hint)
-    if get_origin(hint) is dict:
-        return isinstance(value, dict)
-    if get_args(hint):
-        return any(_fits(value, option) for option in get_args(hint))
-    return (hint is bool or not isinstance(value, bool)) and isinstance(value, int | float if hint is float else hint)
+def _options(hint: Any) -> list[Any]:
+    """The types and the texts that a setting may have."""
+    if (kind := get_origin(hint) or hint) in _TYPE_WORDS or not get_args(hint):
+        return [kind]
+    return [option for part in get_args(hint) for option in _options(part)]
 
 
-def _describe(hint: Any) -> str:
-    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a table of arguments"}
-    if (kind := get_origin(hint) or hint) in words:
-        return words[kind]
-    return " or ".join(o if isinstance(o, str) else _describe(o) for o in get_args(hint) if o is not type(None))
+def _fits(value: object, option: type | str) -> bool:
+    if isinstance(option, str):
+        return isinstance(value, str) and value == option
+    return isinstance(value, int | float if option is float else option) and isinstance(value, bool) == (option is bool)
+
+
+_OPTIONS = {name: _options(hint) for name, hint in get_type_hints(Settings).items()}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
