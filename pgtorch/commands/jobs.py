@@ -98,8 +98,6 @@ def run(runs: Runs, stop: StopRequest, shipped: TabularMDP | None = None) -> Out
         with warnings.catch_warnings(action="ignore"):  # `check` has reported them
             settings = next(iter(runs.values()))
             world = World.of(shipped, settings.env_kwargs) if shipped else named_world(settings)
-            for path, each in runs.items():
-                folder.create_once(path, each, world)
             for _ in train(runs, world, best_value(settings, world), stop):
                 pass
         return {path: folder.read_summary(path) or {} for path in runs}

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from pgtorch._runtime.disk import locked
 from pgtorch._runtime.threads import serial_torch
 from pgtorch.agents.learner import Learner, check_finite, measure
 from pgtorch.agents.loop import Announce, learn
@@ -78,7 +77,7 @@ def train(
                 # Seeds that were killed between two of their checkpoints are at different updates.
                 groups: dict[int, _Group] = {}
                 for path, settings in items[index : index + size]:
-                    locks.enter_context(locked(path))
+                    locks.enter_context(folder.opened(path, settings, world))
                     learner = build_learner(settings, world)
                     first = restore(learner, path, settings, world, best)
                     group = groups.setdefault(first, _Group(settings, world, best, first))

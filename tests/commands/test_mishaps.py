@@ -84,15 +84,15 @@ def test_logged_values_are_kept_whenever_they_come_and_stay_text(capsys):
 
 @pytest.mark.parametrize("made", [0, 2])
 def test_seeds_whose_folders_were_never_made_are_resumed_too(made, monkeypatch):
-    create = folder.create
+    write_config = folder.write_config
 
-    def until_full(path, settings, world):
+    def until_full(path, settings):
         if settings.seed == made:
             raise OSError(28, "No space left on device")
-        create(path, settings, world)
+        write_config(path, settings)
 
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "create", until_full)
+        patch.setattr(folder, "write_config", until_full)
         assert train("--gradient reinforce --seeds 4 --out seeds") == 2
     assert train("--resume seeds") == 0
     assert sorted(path.name for path in Path("seeds").iterdir()) == [f"seed-{k}" for k in range(4)]

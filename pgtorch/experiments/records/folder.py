@@ -9,8 +9,8 @@ import math
 import re
 import time
 import tomllib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -59,28 +59,36 @@ def check_unused(folder: Path) -> None:
             raise InputError(f"{folder} already holds a run, or a file named {name}. Choose another --out.")
 
 
+def _begin(folder: Path, settings: Settings, world: World) -> None:
+    check_unused(folder)
+    if settings.record == "full" and world.mdp is not None:
+        write_arrays(world.mdp, folder / WORLD)
+    if settings.record == "full" and world.observations:
+        with replacing(folder / OBSERVATIONS) as file:
+            file.write(as_json(world.observations).encode())
+    write_config(folder, settings)
+
+
 def create(folder: Path, settings: Settings, world: World) -> None:
     """Start a run's folder. From the moment it has `config.toml`, it can be resumed."""
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        check_unused(folder)
-        if settings.record == "full" and world.mdp is not None:
-            write_arrays(world.mdp, folder / WORLD)
-        if settings.record == "full" and world.observations:
-            with replacing(folder / OBSERVATIONS) as file:
-                file.write(as_json(world.observations).encode())
-        write_config(folder, settings)
+        _begin(folder, settings, world)
+
+
+@contextmanager
+def opened(folder: Path, settings: Settings, world: World) -> Iterator[None]:
+    """Be the only writer of a run's folder, and start it unless that has been done."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        if not (folder / CONFIG).exists():
+            (folder / WORLD).unlink(missing_ok=True)  # from a start that was killed
+            _begin(folder, settings, world)
+        yield
 
 
 def read_observations(folder: Path) -> list[Any] | None:
     return list(json.loads((folder / OBSERVATIONS).read_bytes())) if (folder / OBSERVATIONS).exists() else None
-
-
-def create_once(folder: Path, settings: Settings, world: World) -> None:
-    """`create`, unless that has been done."""
-    if not (folder / CONFIG).exists():
-        (folder / WORLD).unlink(missing_ok=True)  # from a start that was killed
-        create(folder, settings, world)
 
 
 def create_seeds(folder: Path, settings: Settings, seeds: range, world: World) -> None:
@@ -89,7 +97,8 @@ def create_seeds(folder: Path, settings: Settings, seeds: range, world: World) -
     with replacing(folder / PENDING) as file:
         file.write(json.dumps({"seeds": len(seeds), "config": config_text(settings).decode()}).encode())
     for seed in seeds:
-        create_once(folder / f"seed-{seed}", replace(settings, seed=seed), world)
+        with opened(folder / f"seed-{seed}", replace(settings, seed=seed), world):
+            pass
     (folder / PENDING).unlink()
 
 
