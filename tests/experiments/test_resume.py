@@ -9,9 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors
+import tomli_w
 import torch
 
 import pgtorch as pg
+from pgtorch.agents import replay
+from pgtorch.agents.guest import Guest
 from pgtorch.agents.updates.adam import Adam
 from pgtorch.experiments.records import checkpoint, folder
 
@@ -23,6 +27,12 @@ def same_run(a, b):
         Path(a, name).read_bytes() == Path(b, name).read_bytes()
         for name in ("metrics.csv", "config.toml", "summary.json")
     ) and (all(map(torch.equal, *(pg.load_run(path).policy.parameters() for path in (a, b)))))
+
+
+def digest(path):
+    """Of all the state in a run's checkpoint."""
+    with safetensors.safe_open(path / folder.CHECKPOINT, "pt") as file:
+        return file.metadata()["sha256"]
 
 
 def contents(path):
@@ -87,6 +97,42 @@ def test_a_killed_run_resumes_to_the_same_end(gradient, how):
         assert child.returncode == 130 and "--resume killed" in error
     assert run("train", *words, "--out", "whole") == run("train", "--resume", "killed") == 0
     assert same_run("whole", "killed")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gradient": "actor-critic", "optimizer": "adam", "episodes": 4},  # a critic, and Adam's moments
+        {"gradient": "actor-critic", "optimizer": "ppo", "episodes": 4, "gradient_kwargs": {"rollout": 5}},  # streams
+        {"gradient": "rloo", "episodes": 8, "horizon": 20, "loss": "clipped", "behavior": {"sync_every": 7}},
+    ],
+)
+@needs_sigkill
+@pytest.mark.slow
+def test_killed_seeds_that_share_a_recording_end_as_they_do_whole_alone_and_in_a_sweep(settings, monkeypatch):
+    settings = settings | {"env": "FrozenLake-v1", "init_scale": 1.0, "updates": 3000}
+    Path("config.toml").write_text(tomli_w.dumps(settings))
+    Path("study.toml").write_text(tomli_w.dumps(settings | {"seeds": 3}))
+    words = ["--config", "config.toml", "--seeds", 3]
+    command = python("-c", QUICK_CHECKPOINTS, *words, "--out", "killed")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}) as child:
+        while b"/9000 updates" not in (line := child.stdout.readline()):
+            assert line
+        child.kill()
+    stopped = [checkpoint.load(path)["updates"] for path in Path("killed").glob(f"*/{folder.CHECKPOINT}")]
+    assert len(stopped) == 3 and all(0 < updates < 3000 for updates in stopped)
+
+    guests = []
+    monkeypatch.setattr(replay, "Guest", lambda *parts: guests.append(Guest(*parts)) or guests[-1])
+    assert run("train", *words, "--out", "whole") == 0 and guests
+    assert run("train", "--resume", "killed") == 0
+    assert run("sweep", "study.toml", "--workers", 1, "--out", "swept") == 0
+    for seed in range(3):
+        assert run("train", "--config", "config.toml", "--seed", seed, "--out", f"alone/seed-{seed}") == 0
+        for other in ("killed", "whole", "swept"):
+            paths = [Path(out, f"seed-{seed}") for out in ("alone", other)]
+            assert same_run(*paths)
+            assert len(set(map(digest, paths))) == 1
 
 
 def test_sigterm_saves_the_very_update_that_it_stopped_at():
