@@ -238,8 +238,9 @@ class Replay:
         record, found = host._record, host._record.estimate
         logged = {name: own.item() if isinstance(own, Tensor) else _copied(own) for name, own in found.logged.items()}
         advantages, occupancy = _copied(found.advantages), _copied(found.occupancy)
-        samples = copy.deepcopy(found.samples, {id(self.mdp): self.mdp} | {id(x): _copy(x) for x in host._sampled})
-        estimate = Estimate(_copy(found.objective), int(found.env_steps), advantages, occupancy, samples, logged)
+        if (samples := found.samples) is not None:
+            samples = copy.deepcopy(samples, {id(self.mdp): self.mdp} | {id(x): _copy(x) for x in host._sampled})
+        estimate = Estimate(_copy(record.objective), int(found.env_steps), advantages, occupancy, samples, logged)
         tensors = _copy(record.pi), _copy(record.gradient)
         return Record(number, *tensors, estimate, self.learner.metric, record.mdp, record.is_exact, compiled=True)
 

@@ -6,6 +6,7 @@ An object that is written in Python is read through its attributes, and one that
 import copy
 import functools
 import gc
+import operator
 import os
 import pickle
 import sys
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from pgtorch._runtime.callers import is_within, names_in
 from pgtorch._runtime.compiled import Array
-from pgtorch._runtime.hooks import tensor_hooks
+from pgtorch._runtime.hooks import TENSOR_HOOKS
 
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
 _CACHE = type(functools.cache(len))
@@ -38,6 +39,7 @@ _LIBRARIES = ("pgtorch", "torch", "numba", "numpy", "scipy", "gymnasium", "matpl
 _COMPILERS = ("numba", "torch._dynamo")
 _OUTSIDE = ("time", "datetime", "posix", "nt", "io", "_io", "_random", "random")  # of the clock, files and chance
 _MOST_VALUES = 100_000  # so that a part which can reach a whole program's data is not looked through to the end
+_TENSOR_FACTS = Tensor.data_ptr, Tensor.stride, operator.attrgetter("shape", "requires_grad", *TENSOR_HOOKS)
 _IS_IMMUTABLE = 1 << 8  # the flag of a class that cannot be given attributes
 
 
@@ -66,10 +68,6 @@ def _is_in_c(kind: type) -> bool:
         base.__flags__ & _IS_IMMUTABLE or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
         for base in kind.__mro__[:-1]
     )
-
-
-def _tensor_facts(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad, tensor_hooks(tensor)
 
 
 def _set_since(before: Mapping[Any, Any], now: Mapping[Any, Any]) -> set[Any]:
@@ -110,19 +108,20 @@ class Watch:
             if not pending:  # only now are all the names known that the code may look up in a module
                 pending.extend(self._in_modules())
         self.unreadable += [f"{name}, among over {_MOST_VALUES:,} values," for name, _ in list(pending)[:1]]
-        self._held = self._referents()  # which keeps their ids from being used again
+        self._held = self._referents()
         self._facts = self._look()
 
     def _referents(self) -> list[Any]:
         return gc.get_referents(*self._holders) + [scope.get(name) for scope, name in self._variables]
 
-    def _look(self) -> tuple[list[Any], ...]:
-        tensors = list(map(_tensor_facts, self.tensors.values()))
-        return list(map(id, self._referents())), tensors, [read() for read in self._readers]
+    def _look(self) -> list[Any]:
+        tensors = self.tensors.values()
+        return [list(map(fact, tensors)) for fact in _TENSOR_FACTS] + [read() for read in self._readers]
 
     def holds(self) -> bool:
         """Whether nothing has changed since, but for the numbers in tensors and in PyTorch's generators."""
-        return self._look() == self._facts
+        held = self._referents()
+        return len(held) == len(self._held) and all(map(operator.is_, held, self._held)) and self._look() == self._facts
 
     @contextmanager
     def outside_calls(self, is_watched: bool) -> Iterator[list[str]]:
@@ -182,7 +181,7 @@ class Watch:
             self.values[name] = repr(value)
         elif isinstance(value, Tensor):
             self.values[name], self.tensors[name] = value.detach(), value
-            yield from ((f"'s hook {k}", hook) for k, hook in enumerate(tensor_hooks(value)))
+            yield from ((f".{kind}", hooks) for kind in TENSOR_HOOKS if (hooks := getattr(value, kind)) is not None)
             yield from self._attributes(value)
         elif isinstance(value, np.ndarray):
             self._read(name, value.tobytes)
