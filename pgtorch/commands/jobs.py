@@ -24,6 +24,7 @@ from pgtorch.experiments.running import best_value, dry_run, train
 from pgtorch.experiments.saved import same_world
 from pgtorch.experiments.settings import Settings
 from pgtorch.experiments.study import Combination
+from pgtorch.experiments.writer import fingerprint
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.protocol import knows, returns_of
 
@@ -55,41 +56,33 @@ def check(combination: Combination, out: Path) -> tuple[Runs, Outcomes, list[str
             metric = build(asked, "metric")
             if knows(metric, "returns") and returns_of(metric).gamma == 1:
                 warn_if_blind(asked, world, best_value(asked, world))
-        left = {}
-        finished = {}
+        left, finished = Runs(), Outcomes()
         for path, settings in replace(combination, settings=resolve(asked, world)).runs(out).items():
-            if (path / folder.CONFIG).exists():
-                _check_same(path, settings, world)
-            summary = folder.read_summary(path)
+            summary = folder.read_summary(path) or {}
+            if (path / folder.CONFIG).exists() and (other := _difference(path, summary, settings, world)):
+                raise InputError(f"{path} holds a run with another {other}. Choose another --out.")
             if summary and summary["updates"] == settings.updates:
                 finished[path] = summary
             else:
                 left[path] = settings
     except InputError as error:
         raise InputError(f"with {combination.label}: {error}" if combination.axes else str(error)) from None
-    return left, dict(finished), [str(warning.message) for warning in caught]
+    return left, finished, [str(warning.message) for warning in caught]
 
 
-def _check_same(path: Path, settings: Settings, world: World) -> None:
-    stored = folder.read_config(path).flat()
-    wanted = settings.flat()
-    stored["updates"] = max(stored["updates"], settings.updates)
-    differing = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
-    if not differing and world.mdp is not None and not _was_trained_in(path, settings, world, world.mdp):
-        differing.append("world")
-    if not differing and (folder.read_summary(path) or {}).get("code") not in (None, code_digest(settings)):
-        differing.append("version of your module")
-    if differing:
-        raise InputError(f"{path} holds a run with another {differing[0]}. Choose another --out.")
-
-
-def _was_trained_in(path: Path, settings: Settings, world: World, mdp: TabularMDP) -> bool:
-    summary = folder.read_summary(path) or {}
-    if summary.get("world") == mdp.derived(TabularMDP.fingerprint):
-        return True
-    if saved := folder.read_world(path):
-        return same_world(saved, mdp)
-    return "world" not in summary and folder.history_fits(path, best_value(settings, world))
+def _difference(path: Path, summary: dict[str, Any], settings: Settings, world: World) -> str | None:
+    """The first thing that tells the run in `path` from the one that is wanted."""
+    stored = folder.read_config(path)
+    if key := stored.difference(settings) or ("updates" if stored.updates > settings.updates else None):
+        return key
+    if world.mdp is not None and summary.get("world") != fingerprint(world):
+        if saved := folder.read_world(path):
+            is_same = same_world(saved, world.mdp)
+        else:
+            is_same = "world" not in summary and folder.history_fits(path, best_value(settings, world))
+        if not is_same:
+            return "world"
+    return None if summary.get("code") in (None, code_digest(settings)) else "version of your module"
 
 
 def run(runs: Runs, stop: StopRequest, shipped: TabularMDP | None = None) -> Outcomes:

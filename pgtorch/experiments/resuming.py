@@ -45,10 +45,8 @@ def restore(learner: Learner, path: Path, settings: Settings, world: World, best
         return 0
     state = checkpoint.load(path / folder.CHECKPOINT)
     updates: int = state["updates"]
-    then = Settings().changed(state["settings"]).stored()
-    now = settings.stored()
-    if changed := [key for key in then | now if key != "updates" and then.get(key) != now.get(key)]:
-        raise InputError(f"{changed[0]} in {path / folder.CONFIG} is no longer what the run was trained with.")
+    if key := Settings().changed(state["settings"]).difference(settings):
+        raise InputError(f"{key} in {path / folder.CONFIG} is no longer what the run was trained with.")
     if updates > settings.updates:
         raise InputError(f"{path} has already made {updates:,} updates, more than {settings.updates:,}.")
     if state.get("world", fingerprint(world)) != fingerprint(world):

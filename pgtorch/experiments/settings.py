@@ -208,6 +208,12 @@ class Settings:
             flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
         return flat
 
+    def difference(self, other: "Settings") -> str | None:
+        """The dotted name of the first setting in which they differ, other than how many `updates` they make."""
+        ours, theirs = self.flat().items(), other.flat().items()
+        differing = (key for key, value in (*ours, *theirs) if (key, value) not in ours or (key, value) not in theirs)
+        return next((key for key in differing if key != "updates"), None)
+
 
 def check_key(key: str, known: Iterable[str], kind: str = "key") -> None:
     if key not in (known := list(known)):
