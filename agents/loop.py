@@ -96,7 +96,7 @@ def ascend(
         if estimator is not exact:
             raise InputError("a list of MDPs needs exact gradients. To sample, call `ascend` for each MDP.")
     if update is None:
-        update = Adam(trainable(policy), **adam_defaults(type(policy), metric, estimator is exact))
+        update = Adam(trainable(policy), **adam_defaults(policy, metric, estimator is exact))
     updates, every = check_count("updates", updates, 0), check_count("every", every)
     if compile not in (None, True, False):
         raise InputError(f"compile must be True, False or None, not {compile!r}.")
@@ -118,15 +118,15 @@ def check_parts(policy: nn.Module, metric: Objective, estimator: Estimator, upda
         raise InputError("the optimiser holds none of this policy's parameters. Make it from policy.parameters().")
 
 
-def adam_defaults(policy: type[nn.Module], metric: Objective, is_exact: bool) -> dict[str, Any]:
+def adam_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[str, Any]:
     """Adam's settings, where they differ from PyTorch's.
 
     On the way to a deterministic optimum, exact gradients shrink faster than PyTorch's Adam forgets the old
     ones, and it stalls. A short memory and a tiny ε keep its steps whole.
     """
-    if issubclass(policy, MLPPolicy):
+    if isinstance(policy, MLPPolicy):
         return {"lr": 0.003}  # each logit sums the steps of many weights, and would saturate before it has learned
-    if not is_exact or policy.forward is not SoftmaxPolicy.forward:
+    if not is_exact or type(policy).forward is not SoftmaxPolicy.forward:
         return {"lr": 0.05}
     if knows(metric, "returns") and not returns_of(metric).entropy:
         return {"lr": 0.1, "betas": (0.9, 0.9), "eps": 1e-30}

@@ -62,37 +62,29 @@ def sweep(study: Path, out: Path, workers: int | None, scheduler: str | None, re
     workers = min(total, joblib.cpu_count() if workers is None else check_count("workers", workers))
     made = [folder for folder in (out, *out.parents) if not folder.exists()]
     out.mkdir(parents=True, exist_ok=True)
+    stop = StopRequest()
     try:
-        with locked(out):
-            return _sweep(study, combinations, out, workers, scheduler)
+        with locked(out), tempfile.TemporaryDirectory() as scratch:
+            halted = _Switch(Path(scratch, "running"), os.getpid())
+            halted.file.touch()
+
+            def halt(number: int, _: object = None) -> None:
+                halted.file.unlink(missing_ok=True)
+                stop.receive(number)
+
+            with handling_signals(halt):
+                outcomes = _carry_out(study, combinations, out, workers, scheduler, halted, stop)
+            if stop.number is None:
+                return _sum_up(combinations, outcomes, out)
+    except BrokenExecutor:
+        if stop.number is None:
+            raise RunError("a worker was killed, perhaps for lack of memory. Run the sweep again to go on.") from None
     finally:
         with suppress(OSError):  # only while they are empty
             for folder in made:
                 folder.rmdir()
-
-
-def _sweep(study: Path, combinations: list[Combination], out: Path, workers: int, scheduler: str | None) -> int:
-    stop = StopRequest()
-    with tempfile.TemporaryDirectory() as scratch:
-        halted = _Switch(Path(scratch, "running"), os.getpid())
-        halted.file.touch()
-
-        def halt(number: int, _: object = None) -> None:
-            halted.file.unlink(missing_ok=True)
-            stop.receive(number)
-
-        try:
-            with handling_signals(halt):
-                outcomes = _carry_out(study, combinations, out, workers, scheduler, halted, stop)
-        except BrokenExecutor:
-            if stop.number is None:
-                raise RunError(
-                    "a worker was killed, perhaps for lack of memory. Run the sweep again to go on."
-                ) from None
-    if stop.number is not None:
-        tell("Stopped. Run the sweep again to go on.")
-        return 128 + stop.number
-    return _sum_up(combinations, outcomes, out)
+    tell("Stopped. Run the sweep again to go on.")
+    return 128 + stop.number
 
 
 def _carry_out(

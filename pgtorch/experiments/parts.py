@@ -1,5 +1,6 @@
 """The table of built-in parts, and how settings become a learner."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -74,17 +75,13 @@ def _scatter(settings: Settings, last: nn.Parameter, inputs: torch.Tensor, gener
 
 
 def _table(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
-    policy = SoftmaxPolicy(*world.shape, world.allowed)
-    _scatter(settings, policy.logits, torch.ones(1), generator)
-    return policy
-
-
-def _timed(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
-    if settings.time_limit is None:
-        raise InputError("it has a table for each step, so it needs a time_limit")
-    if (size := settings.time_limit * world.shape[0] * world.shape[1]) > memory_limit() // 200:
-        raise InputError(f"its {size:,} logits are too many to train here. Use a shorter time_limit, or a table")
-    policy = SoftmaxPolicy.from_logits(np.zeros((settings.time_limit, *world.shape)), world.allowed)
+    shape: tuple[int, ...] = world.shape
+    if part_of(settings, "policy").is_timed:
+        if settings.time_limit is None:
+            raise InputError("it has a table for each step, so it needs a time_limit")
+        if (size := math.prod(shape := (settings.time_limit, *shape))) > memory_limit() // 200:
+            raise InputError(f"its {size:,} logits are too many to train here. Use a shorter time_limit, or a table")
+    policy = SoftmaxPolicy.from_logits(np.zeros(shape), world.allowed)
     _scatter(settings, policy.logits, torch.ones(1), generator)
     return policy
 
@@ -182,16 +179,8 @@ def _natural_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> d
     )
 
 
-def _adam_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[str, Any]:
-    return adam_defaults(type(policy), metric, is_exact)
-
-
 def _sgd(settings: Settings, policy: nn.Module, **kwargs: Any) -> Any:
     return (SGD if set(kwargs) == {"lr"} else torch.optim.SGD)(trainable(policy), **kwargs)
-
-
-def _natural(settings: Settings, policy: nn.Module, **kwargs: Any) -> NaturalGradient:
-    return NaturalGradient(**kwargs)
 
 
 PARTS: dict[str, dict[str, Part]] = {
@@ -201,7 +190,7 @@ PARTS: dict[str, dict[str, Part]] = {
     },
     "policy": {
         "table": Part(_table, load=_load_table, is_tabular=True),
-        "timed": Part(_timed, load=_load_table, is_tabular=True, is_timed=True),
+        "timed": Part(_table, load=_load_table, is_tabular=True, is_timed=True),
         "linear": Part(_linear, load=_load_linear),
         "mlp": Part(_mlp, load=_load_mlp),
     },
@@ -213,10 +202,12 @@ PARTS: dict[str, dict[str, Part]] = {
         "rloo": Part(_rloo, GRPO, audit="groups", gives_advantages=False, takes=("loss", "behavior")),
     },
     "optimizer": {
-        "adam": Part(_adam, torch.optim.Adam, defaults=_adam_defaults, can_stall=True),
+        "adam": Part(_adam, torch.optim.Adam, defaults=adam_defaults, can_stall=True),
         "sgd": Part(_sgd, torch.optim.SGD, defaults=_sgd_defaults, can_stall=True),
         "ppo": Part(lambda settings, policy, **kwargs: PPO(**kwargs), PPO, defaults=_ppo_defaults),
-        "natural": Part(_natural, NaturalGradient, defaults=_natural_defaults),
+        "natural": Part(
+            lambda _, policy, **kwargs: NaturalGradient(**kwargs), NaturalGradient, defaults=_natural_defaults
+        ),
     },
 }
 

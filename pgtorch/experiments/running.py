@@ -114,18 +114,11 @@ class _Group:
         try:
             truths = self._truths()
             saved = time.monotonic()
-            for records in learn(
-                self.mdp,
-                self.learners,
-                self.updates,
-                self.settings.updates,
-                self._wanted,
-                self.settings.compile,
-                announce,
-            ):
+            last, compile = self.settings.updates, self.settings.compile
+            for records in learn(self.mdp, self.learners, self.updates, last, self._wanted, compile, announce):
                 number = records[0].update
                 self.updates = number + 1
-                if folder.is_logged(number):
+                if folder.next_logged(number) == number:
                     self._log(records, truths, applied=True)
                 if pictured and is_pictured(number):
                     self.writers[0].draw(number, records[0].pi)
@@ -151,12 +144,12 @@ class _Group:
 
     def _wanted(self, number: int) -> int:
         """The next logged update or, for its truth, the one before."""
-        logged = folder.next_logged(number - 1) if number else 0
+        logged = folder.next_logged(number)
         return logged if self.is_exact else max(logged - 1, number)
 
     def _truths(self) -> list[Truth | None]:
         """What the next update's estimates will be judged against, if they are sampled and will be logged."""
-        logged = folder.is_logged(self.updates) or self.updates == self.settings.updates
+        logged = self.updates in (folder.next_logged(self.updates), self.settings.updates)
         if not logged or self.mdp is None or self.is_exact:
             return [None] * len(self.learners)
         self._check_finite()

@@ -42,10 +42,10 @@ class RunWriter:
             folder.write_config(self.path, self.settings)
 
     def log(self, update: int, env_steps: int, values: dict[str, Any]) -> None:
-        self._row = {"update": update, "env_steps": env_steps} | values
-        self.metrics.add(self._row)
+        row = {"update": update, "env_steps": env_steps} | values
+        self.metrics.rows.append(row)
         if self.dashboard:
-            self.dashboard.add_row(self._row)
+            self.dashboard.add_row(row)
 
     def draw(self, update: int, pi: Tensor, final: bool = False) -> None:
         if not self.dashboard:
@@ -71,11 +71,11 @@ class RunWriter:
         self.flush()
         if self.dashboard:
             about = {"updates": updates, "settings": self.settings.stored(), "world": fingerprint(self.world)}
-            checkpoint.save(self.path / folder.CHECKPOINT, about | {"code": self.code} | state)
+            publish(self.path / folder.CHECKPOINT, checkpoint.encode(about | {"code": self.code} | state))
 
     def finish(self, pi: Tensor, best: float | None, metric: Objective) -> None:
         """End the run at the row last logged, which is about `pi`."""
-        row = self._row
+        row = self.metrics.rows[-1]
         self.draw(row["update"], pi, final=True)
         if self.dashboard:
             self.dashboard.finish(row["update"])

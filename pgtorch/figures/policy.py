@@ -55,7 +55,6 @@ class _Panels:
         self.on_grid = grid is not None
         self.height = side * 0.8 * float(np.clip(shape[0] / shape[1], 0.3, 1)) + 1.3
         self.figure = ShownFigure(figsize=(side * count, self.height), dpi=100)
-        FigureCanvasAgg(self.figure)
 
     def add(self, index: int, title: str, has_bar: bool = True) -> Axes:
         self._left = (index + (0.14 if self.on_grid else 0.17)) / self.count

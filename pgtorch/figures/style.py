@@ -1,8 +1,7 @@
 """What all figures share: their colours, and how they are saved."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import matplotlib
@@ -15,13 +14,8 @@ from pgtorch.errors import InputError
 
 #: Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-
-
-@contextmanager
-def plain_text() -> Iterator[None]:
-    """A context or decorator in which text is no LaTeX, whatever a matplotlibrc says."""
-    with matplotlib.rc_context({"text.usetex": False}):
-        yield
+#: A context or decorator in which text is no LaTeX, whatever a matplotlibrc says.
+plain_text = partial(matplotlib.rc_context, {"text.usetex": False})
 
 
 def shorten_ticks(axis: Axis) -> None:

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pgtorch._runtime.disk import latest, publish
+from pgtorch._runtime.disk import latest
 from pgtorch.errors import InputError
 
 FORMAT = 1
@@ -44,10 +44,6 @@ def encode(state: dict[str, Any]) -> bytes:
 
     text = json.dumps(tree(state, ""))
     return safetensors.torch.save(tensors, {"format": str(FORMAT), "state": text, "sha256": _digest(text, tensors)})
-
-
-def save(path: Path, state: dict[str, Any]) -> None:
-    publish(path, encode(state))
 
 
 def load(path: Path) -> dict[str, Any]:

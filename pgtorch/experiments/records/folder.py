@@ -163,20 +163,10 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return summary
 
 
-def _log_stride(update: int) -> int:
-    """Updates with two significant digits are logged: each one to 100, every tenth to 1,000, and so on."""
-    stride: int = 10 ** max(len(str(update)) - 2, 0)
-    return stride
-
-
-def is_logged(update: int) -> bool:
-    return update % _log_stride(update) == 0
-
-
 def next_logged(update: int) -> int:
-    """The first logged update after this one."""
-    stride = _log_stride(update)
-    return (update // stride + 1) * stride
+    """The first logged update from this one on: each is logged up to 100, every tenth up to 1,000, and so on."""
+    stride: int = 10 ** max(len(str(update)) - 2, 0)
+    return update + -update % stride
 
 
 class MetricsFile:
@@ -184,7 +174,7 @@ class MetricsFile:
 
     def __init__(self, folder: Path, first_update: int) -> None:
         self._path = folder / METRICS
-        self._rows = list[dict[str, Any]]()
+        self.rows = list[dict[str, Any]]()
         if first_update:
             history = read_metrics(folder)
             update = 0
@@ -192,20 +182,19 @@ class MetricsFile:
                 if row[0] != update or update >= first_update:
                     break
                 cells = {name: None if math.isnan(cell) else cell for name, cell in zip(history, row, strict=True)}
-                self.add(cells | {name: int(cell) for name, cell in zip(("update", "env_steps"), row, strict=False)})
-                update = next_logged(update)
+                self.rows.append(
+                    cells | {name: int(cell) for name, cell in zip(("update", "env_steps"), row, strict=False)}
+                )
+                update = next_logged(update + 1)
             if update < first_update:
                 raise InputError(
                     f"{self._path} has lost the row of update {update:,}, so the history would have a gap."
                 )
 
-    def add(self, row: dict[str, Any]) -> None:
-        self._rows.append(row)
-
     def flush(self) -> None:
         text = io.StringIO()
-        names = list({name: None for row in self._rows for name in row})
-        lines = [map(as_cell, names), *(map(row.get, names) for row in self._rows)] if names else []
+        names = list({name: None for row in self.rows for name in row})
+        lines = [map(as_cell, names), *(map(row.get, names) for row in self.rows)] if names else []
         csv.writer(text, lineterminator="\n").writerows(lines)
         publish(self._path, text.getvalue().encode())
 
