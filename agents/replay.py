@@ -153,13 +153,18 @@ class Replay:
             # The kernels of an objective copy its tensors, so they would not follow an update that changes one.
             constants = map(place_of, _watch(metric=self.learner.metric).tensors.values())
             self.is_trusted = not self._parts.own and self.program.written.isdisjoint(constants)
-            self.is_steady = self.is_trusted and all(name.startswith(self._alike_from_the_start()) for name in changed)
+            self.is_steady = self.is_trusted and self._is_only_set_up(changed, before)
         self._identities.append(self.program.identity)
         self._loop = one_step_loop(self.mdp, self.learner, self._parts) if self.is_trusted else None
 
-    def _alike_from_the_start(self) -> tuple[str, ...]:
-        """Our own methods set their state up unrecorded. The first step of PyTorch's optimisers is unlike the rest."""
-        return ("estimator",) if isinstance(self.learner.update, torch.optim.Optimizer) else ("estimator", "update")
+    def _is_only_set_up(self, changed: list[str], before: Watch) -> bool:
+        """Whether our own methods have only filled in their state, which they do unrecorded.
+
+        The first step of one of PyTorch's optimisers is unlike the rest.
+        """
+        ours = ("estimator",) if isinstance(self.learner.update, torch.optim.Optimizer) else ("estimator", "update")
+        kept = [before.values[name] for name in changed if name in before.values and name in self._parts.values]
+        return all(name.startswith(ours) for name in changed) and all(value == repr(None) for value in kept)
 
     def _record_again(self, number: int, before: Watch) -> bool:
         """Whether later updates will be the same. Only the first may set state up, or differ from the next."""

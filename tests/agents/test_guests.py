@@ -100,6 +100,16 @@ def test_the_first_update_of_our_own_methods_makes_the_operations_of_the_second(
     assert (first.program.identity, first.program.state) == (identity, state)
 
 
+def test_one_of_our_own_methods_that_counted_in_python_would_not_be_frozen(monkeypatch):
+    def step(self, policy, record):
+        self.iterations += 1
+
+    monkeypatch.setattr(pg.NaturalGradient, "__call__", step)
+    learner = learner_of(0, update="natural")
+    *_, (last,) = learn(MDP, [learner], 0, 5)
+    assert not last.compiled and learner.update.iterations == 30 + 5
+
+
 def test_a_long_run_has_a_recording_for_each_thread(recordings, monkeypatch):
     shared = outcomes([learner_of(seed) for seed in range(5)])
     monkeypatch.setattr(replay, "thread_count", lambda: 2)
