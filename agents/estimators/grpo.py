@@ -32,7 +32,7 @@ from pgtorch.estimators.protocol import Estimate
 from pgtorch.estimators.slopes import Loss, Seen, is_ours
 from pgtorch.estimators.trace import Trace, score_gradient
 from pgtorch.estimators.trajectories import Trajectories, sample
-from pgtorch.model.checks import as_policy, in_form_of, one_policy
+from pgtorch.model.checks import as_policy, in_form_of
 from pgtorch.model.entropy import NEGLIGIBLE, entropy_weights, log_policy
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.scalars import plain
@@ -220,12 +220,11 @@ class GRPO:
 
     def moments(self, mdp: TabularMDP, pi: Tensor | nn.Module, metric: Objective) -> Moments:
         """The exact mean and variance of one call, by tabular logits or by a policy module's parameters."""
-        given = as_policy(mdp, pi() if isinstance(pi, nn.Module) else pi)
-        table, model = one_policy(mdp, given), mdp.snapshot()
+        scores = scores_of(mdp, pi)
+        given, table, model = scores.given, scores.table, mdp.snapshot()
         trace, start = self._trace(model, table, metric)
         trace.returns.penalty.check(model, table)
         acting = table if self.behavior is None else _acting(copy.deepcopy(self.behavior), model, given, trace)
-        scores = scores_of(pi, table, table.shape)
         bonus, pull, _ = self._regularisers(model, table, trace.returns)
         groups: Groups | None
         if self.loss is losses.reinforce:
@@ -255,7 +254,7 @@ class GRPO:
         origin = np.repeat(np.arange(len(batches.starts)), batches.counts)
         ends = *_returns(mdp, steps, pairs, bonus, trace), steps.mask.sum(-1), steps.truncated[:, -1]
         paths = Paths(batches.starts, [], origin, *map(Tensor.numpy, ends))
-        seen = _seen(torch.from_numpy(scores.pi), acting, pairs, steps.mask)
+        seen = _seen(scores.table, acting, pairs, steps.mask)
         positive, negative, rest = seen.by_sign(self.loss)
         if pull is not None:
             rest = rest + torch.from_numpy(trace.fades()) * pull.take(pairs) * steps.mask

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.analysis.bias import BiasCheck, Parameters, check_estimator, logit_gradient, rounding_in
+from pgtorch.analysis.bias import BiasCheck, check_estimator, logit_gradient, rounding_in
 from pgtorch.analysis.door import estimator_moments
 from pgtorch.analysis.rare import expected_tries
+from pgtorch.analysis.scores import scores_of
 from pgtorch.errors import InputError
 from pgtorch.estimators.protocol import Estimator
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.scale import norm
-from pgtorch.objectives.protocol import Objective, returns_of
+from pgtorch.objectives.protocol import Objective, is_timed, returns_of
 
 _SAMPLES_INSTEAD = 1000  # calls, where there are no exact figures and none were asked for
 
@@ -61,12 +62,12 @@ class Finding(NamedTuple):
 
 def true_gradient(mdp: TabularMDP, policy: Tensor | nn.Module, metric: Objective) -> Array:
     """By a table's logits or a module's parameters. It is refused if it has fewer than three good digits."""
-    space, objective = Parameters(mdp, policy), partial(metric, mdp)
-    pi = space.table.detach()
+    scores, objective = scores_of(mdp, policy, is_timed(metric)), partial(metric, mdp)
+    pi = scores.given.detach()
     by_logits = logit_gradient(objective, pi)
     # A state that is hardly visited adds hardly any rounding, unless there is next to no discount.
     visits = expected_tries(mdp, pi, metric).sum(-1, keepdims=True) if returns_of(metric).gamma <= 0.999 else 1
-    if norm(truth := space.gradient(by_logits)) <= 1e3 * rounding_in(objective, pi, by_logits, visits):
+    if norm(truth := scores.pulled(by_logits)) <= 1e3 * rounding_in(objective, pi, by_logits, visits):
         raise InputError("the true gradient is 0 at this policy, to within rounding, so no error can be measured.")
     return truth
 

@@ -6,7 +6,7 @@ import math
 import pickle
 import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn, cast
@@ -18,13 +18,13 @@ from torch import Tensor, nn
 
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.rare import Rarities, SeenTries, expected_tries
+from pgtorch.analysis.scores import ModuleScores, scores_of, through_softmax
 from pgtorch.analysis.significance import p_value_above_zero
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.estimators.protocol import Estimator, estimate, exact
 from pgtorch.model.arrays import as_array, shaped
-from pgtorch.model.checks import as_policy, in_form_of, one_policy
+from pgtorch.model.checks import in_form_of
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.model.policies import is_table, joined, trainable
 from pgtorch.model.scale import norm, unit_of
 from pgtorch.objectives.protocol import Objective, check_objective, is_timed
 from pgtorch.sampling.global_chance import seeded_globals
@@ -76,13 +76,6 @@ class BiasCheck:
         return f"{verdict} (p = {self.p_value:.2g}, confidence {self.confidence:g}, noise {self.noise:.1%}){shape}"
 
 
-def through_softmax(pi: Tensor, by_pi: Tensor) -> Tensor:
-    """π (x − E_π x). Measuring x from the likeliest action keeps that action's entry accurate as π saturates."""
-    likeliest = pi.argmax(-1, True).expand(*by_pi.shape[:-1], 1)
-    weighted = torch.where(pi > 0, pi * (by_pi - by_pi.gather(-1, likeliest)), 0)
-    return weighted - pi * weighted.sum(-1, True)
-
-
 def logit_gradient(function: Callable[[Tensor], Tensor], pi: Tensor) -> Array:
     """The gradient of function(pi) with respect to the logits of a table that gives `pi`."""
     with torch.enable_grad():
@@ -91,15 +84,16 @@ def logit_gradient(function: Callable[[Tensor], Tensor], pi: Tensor) -> Array:
     return through_softmax(pi, by_pi).cpu().double().numpy(force=True)
 
 
-def as_it_stands(estimator: Estimator) -> Estimator:
-    """The estimator, copied for each call so that it learns nothing. Copies share worlds and random streams."""
+def as_it_stands(estimator: Estimator, kept: Sequence[Tensor] = ()) -> Estimator:
+    """The estimator, copied for each call so that it learns nothing. Copies share worlds, generators and `kept`."""
     copied: dict[int, object] = {}
     try:
         copy.deepcopy(estimator, copied)
     except (TypeError, RuntimeError, copy.Error):
         return estimator  # if it then learns, its result will not repeat
     parts = cast(list[object], copied.get(id(copied), []))  # where `deepcopy` lists what it has copied
-    shared = {id(part): part for part in parts if isinstance(part, _SHARED) or hasattr(type(part), "np_random")}
+    common = [part for part in parts if isinstance(part, _SHARED) or hasattr(type(part), "np_random")]
+    shared = {id(part): part for part in (*common, *kept)}
     return lambda *arguments, **options: copy.deepcopy(estimator, dict(shared))(*arguments, **options)
 
 
@@ -110,39 +104,6 @@ def rounding_in(objective: Callable[[Tensor], Tensor], pi: Tensor, truth: Array,
     moved = max(norm(logit_gradient(objective, pi * (1 + max(1e-14, eps) * shift)) - truth) for shift in jitter)
     undecided = norm(visits * (pi * (1 - pi)).numpy(force=True))
     return float(10 * moved + max(1e-13, eps) * abs(objective(pi).item()) * undecided)
-
-
-class Parameters:
-    """Carries vectors between the logits of a table and the parameters of the module that gives it, if there is one."""
-
-    @torch.enable_grad()
-    def __init__(self, mdp: TabularMDP, policy: Tensor | nn.Module) -> None:
-        self.table = as_policy(mdp, policy() if isinstance(policy, nn.Module) else policy)
-        self.parameters = trainable(policy) if isinstance(policy, nn.Module) else None
-        if self.parameters == []:
-            raise InputError("the policy has no parameters to take gradients by. Pass `policy()`.")
-        if isinstance(policy, nn.Module) and is_table(policy):
-            self.parameters = None  # they are the logits
-
-    def _pulled(self, by_logits: Tensor) -> Tensor:
-        pi = self.table.detach()
-        by_pi = by_logits / pi.where(pi > 0, math.inf)
-        options = {"retain_graph": True, "create_graph": by_pi.requires_grad, "materialize_grads": True}
-        return joined(torch.autograd.grad(self.table, self.parameters or [], by_pi, **options))
-
-    def gradient(self, by_logits: Array) -> Array:
-        if not self.parameters:
-            return by_logits
-        return self._pulled(in_form_of(self.table, by_logits)).cpu().double().numpy()
-
-    @torch.enable_grad()
-    def in_logits(self, direction: Array) -> Array:
-        """How the logits move as the parameters move along `direction`."""
-        if not self.parameters:
-            return direction
-        dual = torch.zeros_like(self.table, requires_grad=True)
-        (moved,) = torch.autograd.grad(self._pulled(dual), dual, in_form_of(self.table, direction))
-        return moved.cpu().double().numpy()
 
 
 class _Calls:
@@ -261,16 +222,15 @@ def check_estimator(
         >>> verdict.biased, verdict.scale > 10
         (True, True)
     """
-    space = Parameters(mdp, pi)
-    given = space.table.detach()
+    scores = scores_of(mdp, pi, is_timed(metric))
+    given, by_parameters = scores.given.detach(), isinstance(scores, ModuleScores)
     half = check_count("samples", samples, 20) // 2
-    pi = one_policy(mdp, given, is_timed(metric))
-    pi = (pi.float() if given.is_mps else pi).to(given.device)
+    pi = (scores.table.float() if given.is_mps else scores.table).to(given.device)
     confidence = check_number("confidence", confidence, 0.5, 1)
     generator = generator or torch.Generator().manual_seed(0)
     check_objective(metric)
     by_logits = logit_gradient(lambda pi: estimate(exact, mdp, pi, metric, None).objective, pi)
-    truth = gradient = space.gradient(by_logits)
+    truth = gradient = scores.pulled(by_logits)
     rounding = rounding_in(partial(metric, mdp), pi, by_logits)
     if expected is not None:
         truth = as_array("expected", shaped("expected", expected, truth.shape))
@@ -291,7 +251,7 @@ def check_estimator(
         if not np.isfinite(latest).all():
             unknown = in_form_of(given, truth * math.nan)
             return BiasCheck(True, False, 0.0, confidence, math.inf, math.nan, unknown, math.nan, math.nan)
-        error = space.gradient(latest) - truth
+        error = scores.pulled(latest) - truth
         if call >= half:
             off.add(error)
             aside.add(error + truth)
@@ -316,14 +276,14 @@ def check_estimator(
         raise _no_verdict("nearly every", first)
     else:
         rare = Rarities(mdp, pi, metric, calls.tries(played), confidence)
-        later, direction = calls.total / half, space.in_logits(off.direction)
-        unseen = rare.share_in(later - (by_logits if space.parameters else truth), direction) + rare.effect(direction)
-        if space.parameters and rare.has_actions_along(direction):
+        later, direction = calls.total / half, scores.in_logits(off.direction)
+        unseen = rare.share_in(later - (by_logits if by_parameters else truth), direction) + rare.effect(direction)
+        if by_parameters and rare.has_actions_along(direction):
             unseen += norm(truth - gradient)  # parameters do not show which actions an `expected` bias is owed to
         if (p_value := off.p_value(allowed + unseen, largest)) >= 1 - confidence:
             raise InputError(_TOO_RARE)
         # The mean may be any multiple of the gradient, of which the samples need have shown only a part.
-        forward, direction = space.in_logits(unit), space.in_logits(aside.direction)
+        forward, direction = scores.in_logits(unit), scores.in_logits(aside.direction)
         shown = length - rare.effect(forward)
         multiple = (norm(mean) + rare.share_in(later, forward)) / shown if shown > 0 else math.inf
         unseen = rare.share_in(later, direction) + multiple * rare.effect(direction)

@@ -6,13 +6,12 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from pgtorch.analysis.bias import through_softmax
 from pgtorch.analysis.listing import Listing, Loop, NotMappable, Piece, mapped
 from pgtorch.analysis.moments import Moments
-from pgtorch.analysis.scores import scores_of
+from pgtorch.analysis.scores import TableScores, scores_of, through_softmax
 from pgtorch.errors import InputError
 from pgtorch.estimators.protocol import Estimator, exact
-from pgtorch.model.checks import as_policy, in_form_of, one_policy
+from pgtorch.model.checks import in_form_of
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.policies import joined, trainable
 from pgtorch.objectives.protocol import Objective, check_objective, is_timed, knows, returns_or_plain
@@ -57,33 +56,29 @@ def has_closed_form(estimator: Estimator) -> bool:
 
 
 def listed_moments(estimator: Estimator, mdp: TabularMDP, pi: Tensor | nn.Module, metric: Objective) -> Moments:
-    table = as_policy(mdp, pi() if isinstance(pi, nn.Module) else pi)
-    policy = one_policy(mdp, table, is_timed(metric))
-    if isinstance(pi, nn.Module) and not trainable(pi):
-        raise InputError("the policy has no parameters to take moments by. Pass `policy()`.")
-    listing = Listing(estimator, mdp, table if isinstance(pi, nn.Module) else policy, metric)
+    scores = scores_of(mdp, pi, is_timed(metric))
+    given = scores.given if isinstance(pi, nn.Module) else scores.table
+    listing = Listing(estimator, mdp, given, metric, trainable(pi) if isinstance(pi, nn.Module) else ())
     with listing.watching():
         try:
-            mean, variance = _by_vmap(listing, pi, table if isinstance(pi, nn.Module) else policy, policy)
+            mean, variance = _by_vmap(listing, given, scores)
         except NotMappable:
-            mean, variance = _mean_and_variance([_by_loop(listing, pi, policy).piece()], lambda own: own.flatten(1))
-    moments = Moments(in_form_of(table, mean), lambda: variance, [pi, *returns_or_plain(metric).asking(mdp)])
+            piece = _by_loop(listing, pi, scores.table).piece()
+            mean, variance = _mean_and_variance([piece], lambda own: own.flatten(1))
+    moments = Moments(in_form_of(scores.given, mean), lambda: variance, [pi, *returns_or_plain(metric).asking(mdp)])
     moments.method = "closed form" if estimator is exact else "listing"
     return moments
 
 
-def _by_vmap(listing: Listing, pi: Tensor | nn.Module, given: Tensor, policy: Tensor) -> tuple[Tensor, float]:
-    rows = policy.flatten(0, -2)
-    scores = scores_of(pi, rows, policy.shape)
-
+def _by_vmap(listing: Listing, given: Tensor, scores: TableScores) -> tuple[Tensor, float]:
     def in_coordinates(gradients: Tensor) -> Tensor:
-        by_logits = through_softmax(rows, gradients.flatten(1, -2))
+        by_logits = through_softmax(torch.from_numpy(scores.pi), gradients.flatten(1, -2))
         with suppress(InputError):  # the module may be too large for that
             return scores.coordinates(by_logits.flatten(1))
         raise NotMappable
 
     mean, variance = _mean_and_variance(mapped(listing, given, each=True), in_coordinates)
-    return scores.gradient(mean.reshape(rows.shape).numpy()), variance
+    return scores.gradient(mean.reshape(scores.pi.shape).numpy()), variance
 
 
 def _by_loop(listing: Listing, pi: Tensor | nn.Module, policy: Tensor) -> Loop:

@@ -75,8 +75,10 @@ def _own_chance(generator: str = "") -> InputError:
 class Listing:
     """Calls an estimator as it stands, with a stand-in for the draws of `sample`."""
 
-    def __init__(self, estimator: Estimator, mdp: TabularMDP, pi: Tensor, metric: Objective) -> None:
-        self.estimator, self.mdp, self.metric = as_it_stands(estimator), mdp, metric
+    def __init__(
+        self, estimator: Estimator, mdp: TabularMDP, pi: Tensor, metric: Objective, kept: Sequence[Tensor] = ()
+    ) -> None:
+        self.estimator, self.mdp, self.metric = as_it_stands(estimator, kept), mdp, metric
         with torch.enable_grad(), torch.random.fork_rng([]), seeded_globals(0):  # an import may make generators
             estimate(self.estimator, mdp, pi.detach().requires_grad_(), metric, torch.Generator())
             torch.vmap(torch.neg)(pi.detach())

@@ -23,10 +23,9 @@ from pgtorch.estimators.actor_critic import GAE_DECAY, Critic, gae_trace, td_err
 from pgtorch.estimators.behavior import Acting, capped, corrected, unmoved, with_ratios
 from pgtorch.estimators.reinforce import TRACE_DECAY
 from pgtorch.estimators.trace import Trace, broadcast
-from pgtorch.model.checks import as_policy, in_form_of, one_policy
+from pgtorch.model.checks import in_form_of
 from pgtorch.model.entropy import entropy_bonus, entropy_slope
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.model.policies import joined, trainable
 from pgtorch.model.scale import norm
 from pgtorch.objectives.metrics import AverageValue
 from pgtorch.objectives.protocol import Objective, advantages
@@ -189,13 +188,11 @@ class _Case:
         behavior: Acting = None, max_ratio: float | None = None,
     ) -> None:  # fmt: skip
         returns = trace.returns
-        is_module = isinstance(policy, nn.Module)
-        self.given = as_policy(mdp, policy() if is_module else policy)
+        self.scores = scores_of(mdp, policy, returns.timed)
         check_size(mdp.n_states * trace.tables)
-        mdp, table = mdp.snapshot(), one_policy(mdp, self.given, bool(returns.timed))
+        mdp, table, self.given = mdp.snapshot(), self.scores.table, self.scores.given
         returns.penalty.check(mdp, table)
         self.trace = trace
-        self.n_states = mdp.n_states
         self.pi = trace.rows(table)[0]
         self.horizon = math.inf if horizon == math.inf and not returns.time_limit else trace.horizon
         task, (self.start,) = trace.task(mdp, returns.batch(table))
@@ -207,8 +204,6 @@ class _Case:
         self.kept = (corrected(self.pi, acting, max_ratio) / self.pi).where(self.pi > 0, 1).numpy()
         self.mdp = mdp
         self.center = float(broadcast("center", center, ())) if returns.long_run else 0.0
-        self.scores = scores_of(policy, self.pi, table.shape)
-        self.shape = joined(trainable(policy)).shape if is_module else table.shape
 
     def moments(self, critic: Critic, baseline: Array, sources: Sequence[object]) -> Moments:
         process = self._process(critic, baseline)
@@ -227,7 +222,7 @@ class _Case:
             mean = self.scores.gradient(worth + visits[:, None] * process.direct)
         else:
             flat, _ = recursion.moments(self.horizon)
-            mean = torch.from_numpy(weight * self.scores.by_parameters(flat)).reshape(self.shape)
+            mean = torch.from_numpy(weight * self.scores.by_parameters(flat)).reshape(self.scores.shape)
         return Moments(in_form_of(self.given, mean).detach(), variance, sources)
 
     def _process(self, critic: Critic, baseline: Array) -> Process:
@@ -247,7 +242,7 @@ class _Case:
         bonus = entropy_bonus(self.mdp, trace.returns.entropy, self.pi).numpy()
         if critic.action_values is None:
             paid = table.reward[outcome] + bonus[state] - self.center
-            final = np.resize(trace.final_values(self.n_states), len(values))  # zeros, if there are none
+            final = np.resize(trace.final_values(self.mdp.n_states), len(values))  # zeros, if there are none
             after = values, final if trace.horizon == trace.returns.time_limit else values
             signal, last = (td_errors(paid, values[state], np.append(v, 0.0)[head], trace.returns.gamma) for v in after)
         else:

@@ -1,19 +1,26 @@
 """The scores ψ(s, a) = ∇log π(a|s), by a table's logits or by a module's parameters, as linear maps."""
 
-import copy
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.analysis.bias import through_softmax
 from pgtorch.errors import InputError
+from pgtorch.model.checks import as_policy, in_form_of, one_policy
+from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.policies import is_table, joined, trainable
 
 _MAX_ENTRIES = 2**27
+
+
+def through_softmax(pi: Tensor, by_pi: Tensor) -> Tensor:
+    """π (x − E_π x). Measuring x from the likeliest action keeps that action's entry accurate as π saturates."""
+    likeliest = pi.argmax(-1, True).expand(*by_pi.shape[:-1], 1)
+    weighted = torch.where(pi > 0, pi * (by_pi - by_pi.gather(-1, likeliest)), 0)
+    return weighted - pi * weighted.sum(-1, True)
 
 
 def _of_others(rows: Array) -> Array:
@@ -27,12 +34,21 @@ def _by_row_and_pair(weights: Array, pairs: Array, rows: Array, n_rows: int, n_p
 
 
 class TableScores:
-    """ψ(s, a) is e(a) − π(·|s) in the row of s. `pi` is [S, A], and vectors have `size` entries."""
+    """ψ(s, a) is e(a) − π(·|s) in the row of s. `pi` has the rows of the `table`, and vectors have `size` entries."""
 
-    def __init__(self, pi: Array, shape: tuple[int, ...]) -> None:
-        self.pi, self.shape, self.size = pi, shape, pi.size
-        #: The multiplications of `dot` for each vector.
-        self.work = pi.size
+    def __init__(self, mdp: TabularMDP, given: Tensor, timed: bool) -> None:
+        self.given = as_policy(mdp, given)
+        self.table = one_policy(mdp, self.given, timed)
+        self.pi, self.shape = self.table.flatten(0, -2).numpy(), self.table.shape
+        self.size = self.work = self.pi.size  # the `work` is the multiplications of `dot` for each vector
+
+    def pulled(self, by_logits: Array) -> Array:
+        """A gradient by the table's logits, as one by the parameters."""
+        return by_logits
+
+    def in_logits(self, direction: Array) -> Array:
+        """How the logits move as the parameters move along `direction`."""
+        return direction
 
     def by_parameters(self, vector: Array) -> Array:
         """A vector with one entry for each parameter."""
@@ -73,37 +89,46 @@ class TableScores:
 class ModuleScores(TableScores):
     """With more parameters than pairs, vectors are written in an orthonormal basis of the scores' span."""
 
-    def __init__(self, pi: Array, policy: nn.Module) -> None:
-        self.pi, self.policy = pi, copy.deepcopy(policy)  # the variance is found later, when it may have been trained
-        if not trainable(policy):
-            raise InputError("the policy has no parameters to take moments by. Pass `policy()`.")
-        self.n_parameters = sum(parameter.numel() for parameter in trainable(policy))
-        self.size = min(self.n_parameters, pi.size)
-        self.work = self.size * pi.size
+    def __init__(self, mdp: TabularMDP, policy: nn.Module, timed: bool) -> None:
+        # The graph keeps copies, as the variance is found later, when the module may have been trained.
+        with torch.enable_grad(), saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+            super().__init__(mdp, policy(), timed)
+        self.parameters = trainable(policy)
+        self.shape = joined(self.parameters).shape
+        self.size = min(self.shape.numel(), self.pi.size)
+        self.work = self.size * self.pi.size
 
-    def _pull_back(self, by_pi: Tensor, batched: bool = False) -> tuple[Tensor, ...]:
-        with torch.enable_grad():
-            pi = self.policy()
-            outer = by_pi.to(pi).reshape((len(by_pi), *pi.shape) if batched else pi.shape)
-            return torch.autograd.grad(
-                pi, trainable(self.policy), outer, is_grads_batched=batched, materialize_grads=True
-            )
+    def _pull_back(self, by_pi: Tensor, batch: tuple[int, ...] = ()) -> Tensor:
+        """Gradients by π as those by the parameters, [*batch, parameters]."""
+        outer = in_form_of(self.given, by_pi).reshape(*batch, *self.given.shape)
+        options = {"retain_graph": True, "create_graph": outer.requires_grad, "is_grads_batched": bool(batch)}
+        parts = torch.autograd.grad(self.given, self.parameters, outer, materialize_grads=True, **options)
+        whole = (part.expand(*batch, *own.shape) for part, own in zip(parts, self.parameters, strict=True))
+        return torch.cat([part.reshape(*batch, -1) for part in whole], -1).cpu().double()
 
     def gradient(self, worth: Array) -> Tensor:
-        return joined(self._pull_back(torch.from_numpy(worth - (self.pi * worth).sum(-1, keepdims=True))))
+        return self._pull_back(torch.from_numpy(worth - (self.pi * worth).sum(-1, keepdims=True))).view(self.shape)
+
+    def pulled(self, by_logits: Array) -> Array:
+        return self.gradient(by_logits.reshape(self.pi.shape) / np.where(self.pi > 0, self.pi, np.inf)).numpy()
+
+    @torch.enable_grad()
+    def in_logits(self, direction: Array) -> Array:
+        dual = torch.zeros_like(self.table, requires_grad=True)
+        pulled = self._pull_back(dual / self.table.where(self.table > 0, torch.inf))
+        return torch.autograd.grad(pulled, dual, torch.from_numpy(direction).flatten())[0].numpy()
 
     @cached_property
     def _factors(self) -> tuple[Array, Array | None]:
         """The scores [S·A, size], and any basis [parameters, size] that they are written in."""
         pairs = self.pi.size
-        if pairs * max(pairs, self.n_parameters) > _MAX_ENTRIES:
+        if pairs * max(pairs, self.shape.numel()) > _MAX_ENTRIES:
             raise InputError(
                 f"pairs × parameters, and pairs², may be at most {_MAX_ENTRIES:,} for a module's variance."
             )
-        blocks = (self._pull_back(units, batched=True) for units in torch.eye(pairs).split(256))
-        slopes = torch.cat([torch.cat([part.reshape(len(part), -1) for part in block], 1) for block in blocks])
-        scores = slopes.cpu().double().numpy() / np.where(self.pi > 0, self.pi, 1).reshape(-1, 1)
-        if self.size == self.n_parameters:
+        slopes = torch.cat([self._pull_back(units, (len(units),)) for units in torch.eye(pairs).split(256)])
+        scores = slopes.numpy() / np.where(self.pi > 0, self.pi, 1).reshape(-1, 1)
+        if self.size == self.shape.numel():
             return scores, None
         basis, triangle = np.linalg.qr(scores.T)
         return np.ascontiguousarray(triangle.T), basis
@@ -133,7 +158,10 @@ class ModuleScores(TableScores):
         return np.asarray(np.square(self._scores).sum(-1))
 
 
-def scores_of(policy: Any, pi: Tensor, shape: tuple[int, ...]) -> TableScores:
-    """For `policy`, a module or a table of this `shape`, whose rows are `pi`."""
-    by_parameters = isinstance(policy, nn.Module) and not is_table(policy)
-    return ModuleScores(pi.numpy(), policy) if by_parameters else TableScores(pi.numpy(), shape)
+def scores_of(mdp: TabularMDP, policy: Tensor | nn.Module, timed: bool = False) -> TableScores:
+    """For one policy, as probabilities or as a module."""
+    if not isinstance(policy, nn.Module):
+        return TableScores(mdp, policy, timed)
+    if not trainable(policy):
+        raise InputError("the policy has no parameters to take gradients by. Pass `policy()`.")
+    return TableScores(mdp, policy(), timed) if is_table(policy) else ModuleScores(mdp, policy, timed)

@@ -115,7 +115,7 @@ def test_what_vmap_would_get_wrong_is_looped_over():
     policy = pg.SoftmaxPolicy.from_logits(pi.log().clamp(min=-5))
     policy.allowed = mdp.allowed
 
-    def decayed(*case, generator):
+    def decayed(*case, generator, policy=policy):
         return reinforce(*case, generator=generator, episodes=1) - policy.logits.square().sum() / 2
 
     def hiding(*case, generator):
@@ -126,7 +126,8 @@ def test_what_vmap_would_get_wrong_is_looped_over():
             return objective
 
     truth = pg.reinforce_moments(mdp, pi, pg.AverageValue(0.9)).mean
-    close(pg.estimator_moments(decayed, mdp, policy, TOTAL).mean, truth - policy.logits)
+    for estimator in (decayed, partial(decayed, policy=policy)):  # the second is copied for each call
+        close(pg.estimator_moments(estimator, mdp, policy, TOTAL).mean, truth - policy.logits)
     close(pg.estimator_moments(hiding, mdp, pi, TOTAL).mean, 2 * truth)
 
 

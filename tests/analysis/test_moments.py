@@ -182,3 +182,32 @@ def test_the_moments_by_ten_thousand_parameters():
         table, spread = (pg.actor_critic_moments(mdp, pi, metric, **options) for pi in (uniform(mdp), Spread()))
         close(spread.total_variance, 2500 * table.total_variance, rtol=1e-10)
         close(spread.mean, table.mean[..., None])
+
+
+class Borrowing(torch.nn.Module):
+    """A table that reaches its logits through a closure, beside a parameter that it never uses."""
+
+    def __init__(self, logits):
+        super().__init__()
+        self.logits = logits = torch.nn.Parameter(logits.clone())
+        self.unused = torch.nn.Parameter(logits.new_ones(3))
+        self.table = lambda: (logits**3 / logits**2).softmax(-1)  # whose derivative reads them again
+
+    def forward(self):
+        return self.table()
+
+
+def one_episode(mdp, pi, metric, *, generator):
+    steps = pg.sample(mdp, pi, episodes=1, horizon=2, generator=generator)
+    return steps.rewards.sum() * steps.log_probs_of(pi).sum()
+
+
+@pytest.mark.parametrize("estimator", [pg.Reinforce(), pg.GRPO(), one_episode])
+def test_a_module_may_reach_its_parameters_in_any_way_and_be_trained_afterwards(estimator):
+    mdp, metric = random_mdp(0, 2), pg.FiniteHorizon(2)
+    policy = Borrowing(logits := random_logits(mdp))
+    table, found = (pg.estimator_moments(estimator, mdp, pi, metric) for pi in (logits.softmax(-1), policy))
+    with torch.no_grad():
+        policy.logits.neg_()
+    close(found.mean, torch.cat([table.mean.flatten(), torch.zeros(3)]))
+    close(found.total_variance, table.total_variance)
