@@ -1,7 +1,6 @@
 """An estimator's mean in its place, which shows where a method ends up with no noise at all."""
 
 import copy
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from pgtorch._runtime.autograd import refusing, with_gradient
 from pgtorch._runtime.dynamo import not_compiled
 from pgtorch._runtime.recording import refuse_replay
-from pgtorch.analysis.door import has_closed_form, listed_moments
+from pgtorch.analysis.door import estimator_moments, has_closed_form
 from pgtorch.analysis.listing import Listing, Loop, NotMappable, Piece, mapped
 from pgtorch.analysis.moments import Moments
 from pgtorch.errors import InputError
@@ -121,8 +120,7 @@ class _Expected:
         return Estimate(objective, **self._more)
 
     def moments(self, mdp: TabularMDP, pi: Any, metric: Objective) -> Moments:
-        own = self.estimator.moments if has_closed_form(self.estimator) else partial(listed_moments, self.estimator)
-        return Moments(own(mdp, pi, metric).mean, lambda: 0.0)
+        return Moments(estimator_moments(self.estimator, mdp, pi, metric).mean, lambda: 0.0)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.estimator.state_dict()) if hasattr(self.estimator, "settled") else {}

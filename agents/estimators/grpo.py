@@ -39,8 +39,8 @@ from pgtorch.model.scalars import plain
 from pgtorch.objectives.distribution import MOST_CANCELLED, ROUNDING, Paths, finest_of, longest_episode
 from pgtorch.objectives.metrics import FiniteHorizon
 from pgtorch.objectives.protocol import Objective, Returns
-from pgtorch.sampling.batches import Batches, Request
-from pgtorch.sampling.setup import Generators
+from pgtorch.sampling.batches import Batches
+from pgtorch.sampling.setup import Generators, Request
 from pgtorch.sampling.sums import sums_at
 
 _CHOICES = {
@@ -241,9 +241,7 @@ class GRPO:
     ) -> Groups | None:  # fmt: skip
         """From the loss of each single episode, if that is linear in the advantage on each side of 0."""
         key = mdp.restarts, (acting > 0).numpy().tobytes(), (start > 0).tobytes(), trace.horizon
-        batches = mdp.recalled(
-            "episodes", key, lambda: Batches(Request(mdp, acting.numpy(), start, 1, 1, trace.horizon))
-        )
+        batches = mdp.recalled("episodes", key, lambda: Batches(Request(mdp, acting.numpy(), start, 1, trace.horizon)))
         if batches.count() * trace.horizon > _MOST_PADDED:
             raise InputError(
                 f"the exact moments of this loss come from listing every episode, which may take {_MOST_PADDED:,} "

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from pgtorch.envs.readers.stand_ins import NumpyStandIn, PythonStandIn
 from pgtorch.envs.readers.toy_text import Env
 from pgtorch.sampling.chance import Chance, Unlistable, users_line
 from pgtorch.sampling.global_chance import seeded_globals
-from pgtorch.sampling.unseen import AllGenerators, NoTorchGenerators, no_system_chance, replaced
+from pgtorch.sampling.unseen import AllGenerators, NoTorchGenerators, no_system_chance
 
 _NUMPY_KINDS = np.random.Generator, np.random.RandomState
 _PYTHON_KINDS = random.Random, random.SystemRandom
@@ -135,7 +136,7 @@ def standing_in(env: Env, chance: Chance) -> Iterator[Callable[[], None]]:
         changes = [(own, name, other(value)) for own in modules for name, value in vars(own).items()]
         for module, name, value in changes:
             if value is not vars(module)[name]:
-                stack.enter_context(replaced(module, name, value))
+                stack.enter_context(patch.object(module, name, value))
         try:
             yield check
         finally:  # whatever else went wrong may have come from that

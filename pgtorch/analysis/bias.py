@@ -1,9 +1,7 @@
 """A statistical test of any estimator against the exact gradient."""
 
 import copy
-import gc
 import math
-import pickle
 import random
 import warnings
 from collections.abc import Callable, Sequence
@@ -28,7 +26,8 @@ from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.scale import norm, unit_of
 from pgtorch.objectives.protocol import Objective, check_objective, is_timed
 from pgtorch.sampling.global_chance import seeded_globals
-from pgtorch.sampling.setup import Play, plays
+from pgtorch.sampling.setup import Request, plays
+from pgtorch.sampling.unseen import AllGenerators, state_of
 
 _SHARED = (TabularMDP, torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _FEWEST_EVENTS = 30  # calls that differ from the usual one, for a verdict of bias
@@ -117,7 +116,7 @@ class _Calls:
         """Start the sums over the calls at `pi` afresh."""
         self.count, self.steps, self.total, self.seen = 0, 0, np.zeros(self.pi.shape), SeenTries(self.pi)
 
-    def tries(self, played: list[Play]) -> Array:
+    def tries(self, played: list[Request]) -> Array:
         """How often they took each action, if each used the sampler as one did that `played`."""
         tries = self.count * expected_tries(self.mdp, self.pi, self.metric, played, self.steps // self.count)
         return tries if played else np.maximum(tries, self.seen.count())
@@ -139,9 +138,9 @@ class _Calls:
             self.seen.add(by_pi)
         return by_logits
 
-    def seeded(self) -> tuple[Array, list[Play]]:
+    def seeded(self) -> tuple[Array, list[Request]]:
         """A call that repeats even if it draws from the global generators, and its uses of the sampler."""
-        played: list[Play] = []
+        played: list[Request] = []
         token = plays.set(played)
         try:
             with seeded_globals(0), torch.random.fork_rng([]):
@@ -152,15 +151,10 @@ class _Calls:
 
     def is_random(self) -> bool:
         """Whether it moves a generator or varies at the uniform policy. At `pi` its draws may never show."""
-        generator = torch.Generator()
-        others = [each for each in gc.get_objects() if issubclass(type(each), np.random.BitGenerator)]
-
-        def states() -> bytes:
-            torch_states = generator.get_state().numpy(), torch.get_rng_state().numpy()
-            return pickle.dumps([*torch_states, random.getstate(), *(each.state for each in others)])
-
-        before, uniform = states(), self.pi.sign() / self.pi.sign().sum(-1, True)
-        return len({self.gradient(generator, uniform).tobytes() for _ in range(_PROBES)}) > 1 or states() != before
+        generator, others = torch.Generator(), AllGenerators()
+        before, uniform = state_of(generator), self.pi.sign() / self.pi.sign().sum(-1, True)
+        results = {self.gradient(generator, uniform).tobytes() for _ in range(_PROBES)}
+        return len(results) > 1 or state_of(generator) != before or others.moved() is not None
 
 
 class _Test:

@@ -19,10 +19,10 @@ from pgtorch.estimators.protocol import NO_GRADIENT, Estimate, Estimator, estima
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.scale import norm
 from pgtorch.objectives.protocol import Objective
-from pgtorch.sampling.batches import COUNTLESS, MAX_BATCHES, Batches, Request, stand_in
+from pgtorch.sampling.batches import COUNTLESS, MAX_BATCHES, Batches, stand_in
 from pgtorch.sampling.chance import Chance, Unlistable, Unrepeatable
 from pgtorch.sampling.global_chance import seeded_globals
-from pgtorch.sampling.setup import draw_seeds
+from pgtorch.sampling.setup import Request, draw_seeds
 from pgtorch.sampling.unseen import AllGenerators, NoTorchGenerators, no_system_chance
 
 MAX_LOOPED = 100_000
@@ -184,7 +184,7 @@ def mapped(listing: Listing, pi: Tensor, each: bool) -> Iterator[Piece]:
 
     def first(request: Request) -> list[Tensor]:
         sizes.append((batches := listing.batches(request)).count())
-        if math.prod(sizes) > MAX_BATCHES or math.prod(sizes) * math.prod(request[3:6]) > _MAX_STEPS:
+        if math.prod(sizes) > MAX_BATCHES or math.prod(sizes) * request.episodes * request.horizon > _MAX_STEPS:
             raise _NeedsFewer
         return batches.fields(batches.numbered(np.zeros(1, int)))
 
@@ -285,7 +285,7 @@ class Loop:
         def pick(request: Request) -> list[Tensor]:
             count = (batches := self.listing.batches(request)).count(in_order)
             self.count = min(self.count * count, COUNTLESS)
-            if count > most or count * math.prod(request[3:6]) > _MAX_LOOPED_STEPS:
+            if count > most or count * request.episodes * request.horizon > _MAX_LOOPED_STEPS:
                 raise _NeedsFewer
             rows, blocks = self._all(batches, request, in_order)
             block = chance.pick(blocks.sum(-1).tolist())  # by two short draws, as each costs its number of options
@@ -354,7 +354,7 @@ def _reordered(
     request: Request, fields: Sequence[Tensor], turn: int, shuffler: np.random.Generator
 ) -> Sequence[Tensor]:
     """The groups, and the episodes in each: first reversed, and then in turn rotated and shuffled."""
-    order = np.arange(request.groups * request.group_size).reshape(request.groups, -1)
+    order = np.arange(request.episodes).reshape(-1, request.group_size)
     if turn == 0:
         order = order[::-1, ::-1]
     elif turn % 2:

@@ -226,22 +226,15 @@ class _Case:
         return Moments(in_form_of(self.given, mean).detach(), variance, sources)
 
     def _process(self, critic: Critic, baseline: Array) -> Process:
-        task, trace, table = self.task, self.trace, self.task.table
-        outcome = np.arange(len(task.pair))
-        head = task.head
-        probability = table.probability
-        if task.restarts:  # a restart's signal depends on where it leads, so each is an outcome of its own
-            firsts = np.flatnonzero(table.initial)
-            outcome = np.repeat(outcome, np.where(task.terminated, len(firsts), 1))
-            head, probability, ends = head[outcome], probability[outcome], task.terminated[outcome]
-            head[ends] = np.resize(firsts, ends.sum())
-            probability[ends] *= table.initial[head[ends]]
-        state = task.state[outcome]
-        pair = task.pair[outcome]
+        task, trace = self.task, self.trace
+        # A restart's signal depends on where it leads, and here each is an outcome of its own.
+        state, action, probability, following, reward, ends, *_ = (column.numpy() for column in task.outcomes)
+        pair, head = state * task.n_actions + action, np.where(ends, task.n_states, following)
+        probability = probability / np.bincount(pair, probability)[pair]
         (values,) = critic.values
         bonus = entropy_bonus(self.mdp, trace.returns.entropy, self.pi).numpy()
         if critic.action_values is None:
-            paid = table.reward[outcome] + bonus[state] - self.center
+            paid = reward + bonus[state] - self.center
             final = np.resize(trace.final_values(self.mdp.n_states), len(values))  # zeros, if there are none
             after = values, final if trace.horizon == trace.returns.time_limit else values
             signal, last = (td_errors(paid, values[state], np.append(v, 0.0)[head], trace.returns.gamma) for v in after)

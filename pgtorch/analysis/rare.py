@@ -18,14 +18,16 @@ from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.chain import scatter_sum
 from pgtorch.objectives.metrics import AverageValue
 from pgtorch.objectives.protocol import Objective, knows
-from pgtorch.sampling.setup import Play
+from pgtorch.sampling.setup import Request
 
 _MOST_STEPS = 10_000  # that are counted in one episode
 _SHIFT = 1e-4  # of the logits, for a central difference
 _MARGIN = 1.25  # as the effect of a missed event is found only to first order
 
 
-def expected_tries(mdp: TabularMDP, pi: Tensor, metric: Objective, plays: Sequence[Play] = (), steps: int = 0) -> Array:
+def expected_tries(
+    mdp: TabularMDP, pi: Tensor, metric: Objective, plays: Sequence[Request] = (), steps: int = 0
+) -> Array:
     """How often one call of an estimator takes each action, shaped like `pi`. A try at step t counts as γᵗ.
 
     The call used the sampler for those `plays`. If it used another, it is taken to follow `pi` for that many `steps`,
@@ -37,12 +39,12 @@ def expected_tries(mdp: TabularMDP, pi: Tensor, metric: Objective, plays: Sequen
         tries = sum(_tries(play, trace.fade) for play in plays if play.episodes == fewest)
     else:
         task, start = trace.task(mdp, ())
-        play = Play(task, trace.rows(pi).numpy(force=True), start, 1, trace.horizon)
+        play = Request(task, trace.rows(pi).numpy(force=True), start, 1, trace.horizon)
         tries = _tries(play, trace.fade) * max(1, steps and steps / _tries(play, 1).sum())
     return np.reshape(tries, pi.shape)
 
 
-def _tries(play: Play, fade: float) -> Array:
+def _tries(play: Request, fade: float) -> Array:
     mdp, pi = play.mdp, play.pi.mean(0)
     flows = pi.ravel()[mdp.pair] * mdp.table.probability
     mass, visits = play.start.mean(0), np.zeros(mdp.n_states)

@@ -27,7 +27,7 @@ from pgtorch.estimators.trace import Trace, broadcast, constant, score_gradient
 from pgtorch.model.checks import as_policy, as_tensor
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.objectives.protocol import Objective
-from pgtorch.sampling.setup import Generators, Play, draw_seeds, prepare_walks, report
+from pgtorch.sampling.setup import Generators, Request, draw_seeds, prepare_walks, report
 from pgtorch.sampling.streams import Steps, play_episodes, rules_of, trace_back
 from pgtorch.sampling.sums import Tally, sum_up, sums_at
 from pgtorch.sampling.walks import Credit
@@ -204,7 +204,7 @@ def actor_critic(
         walks = prepare_walks(task, acting.numpy(), start, episodes, trace.horizon, seeds)
         tally = sum_up(walks, credits, episodes, policies.shape[1:], trace.weight)
     else:
-        report(Play(task, acting.numpy(), start, episodes, trace.horizon))
+        report(Request(task, acting.numpy(), start, episodes, trace.horizon))
         tally = Tally.zeros(policies)
         for member in range(len(policies)):
             rules = rules_of(task, start[member % len(start)], trace.horizon)

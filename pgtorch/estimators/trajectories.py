@@ -18,11 +18,12 @@ from pgtorch.model.checks import as_policy, as_tensor, checked, in_form_of, one_
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.weights import Weights, fixed_weights, is_stationary
 from pgtorch.objectives.values import stationary_distribution
-from pgtorch.sampling.batches import COUNTLESS, MAX_BATCHES, Batches, Request, stand_in
+from pgtorch.sampling.batches import COUNTLESS, MAX_BATCHES, Batches, stand_in
 from pgtorch.sampling.setup import (
     MAX_HORIZON,
     STEP_WORK,
     Generators,
+    Request,
     draw_seeds,
     pack_space,
     prepare_walks,
@@ -82,7 +83,7 @@ def _request(mdp: TabularMDP, pi: Tensor, episodes: int, horizon: int, start: We
     _check_room(pi.shape[:-2].numel() * episodes * horizon)
     start = stationary_distribution(mdp, pi.detach()) if is_stationary(start) else start
     weights = plain_array(fixed_weights(mdp, start, pi.shape[:-2]))
-    return Request(mdp, np.zeros(0), weights, episodes // group_size, group_size, horizon)
+    return Request(mdp, np.zeros(0), weights, episodes, horizon, group_size)
 
 
 def _check_room(steps: int) -> None:

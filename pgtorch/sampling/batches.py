@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,27 +16,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pgtorch._runtime.compiled import Array
-from pgtorch.model.mdp import TabularMDP
-from pgtorch.sampling.setup import Generators
+from pgtorch.sampling.setup import Request
 
 COUNTLESS = 10**18  # counts stop here
 MAX_BATCHES = 10_000_000
-
-
-class Request(NamedTuple):
-    """The arguments of `sample`."""
-
-    mdp: TabularMDP
-    pi: Array  # [B, S, A]
-    start: Array  # [1 or B, S]
-    groups: int
-    group_size: int
-    horizon: int
-    generator: Generators = None
-
-    def members(self) -> list["Request"]:
-        """One for each policy, with no batch axes."""
-        return [self._replace(pi=pi, start=self.start[k % len(self.start)]) for k, pi in enumerate(self.pi)]
 
 
 #: What `sample` calls for the fields of its trajectories in place of drawing them, if anything.
@@ -48,7 +30,8 @@ class Batches:
     """Those of one policy's request. They depend only on which of its probabilities are 0. Count them first."""
 
     def __init__(self, request: Request) -> None:
-        self.groups, self.group_size, self.horizon = request.groups, request.group_size, request.horizon
+        self.group_size, self.horizon = request.group_size, request.horizon
+        self.groups = request.episodes // request.group_size
         self.outcomes = outcomes = request.mdp.outcomes
         self.pair = outcomes.state * request.mdp.n_actions + outcomes.action
         self._possible = np.flatnonzero(outcomes.probability.numpy(force=True) * (request.pi.ravel()[self.pair] > 0))

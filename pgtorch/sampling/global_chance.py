@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,5 @@ class GlobalChance:
             random.setstate(users_python)
 
 
-@contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    with GlobalChance(seed).in_use():
-        yield
+def seeded_globals(seed: int) -> AbstractContextManager[None]:
+    return GlobalChance(seed).in_use()

@@ -24,7 +24,7 @@ MAX_HORIZON = 10_000_000
 STEP_WORK = 5  # nanoseconds
 
 
-class Play(NamedTuple):
+class Request(NamedTuple):
     """One use of the sampler."""
 
     mdp: TabularMDP
@@ -32,15 +32,21 @@ class Play(NamedTuple):
     start: Array  # [1 or B, S]
     episodes: int
     horizon: int
+    group_size: int = 1
+    generator: Generators = None
+
+    def members(self) -> list["Request"]:
+        """One for each policy, with no batch axes."""
+        return [self._replace(pi=pi, start=self.start[k % len(self.start)]) for k, pi in enumerate(self.pi)]
 
 
 #: A list to which each use is added, so that a check can tell how much an estimator draws.
-plays: ContextVar[list[Play] | None] = ContextVar("plays", default=None)
+plays: ContextVar[list[Request] | None] = ContextVar("plays", default=None)
 
 
-def report(play: Play) -> None:
+def report(request: Request) -> None:
     if (watched := plays.get()) is not None:
-        watched.append(play)
+        watched.append(request)
 
 
 def draw_seeds(generator: Generators, count: int) -> Tensor:
@@ -61,7 +67,7 @@ def prepare_walks(
     mdp: TabularMDP, pi: Array, start: Array | Tensor, episodes: int, horizon: int, seeds: Tensor, group: int = 1
 ) -> list[Walk]:
     """A walk for each policy in `pi` [B, S, A], from `start` [1 or B, S], that will play those `episodes`."""
-    report(Play(mdp, pi, plain_array(start), episodes, horizon))
+    report(Request(mdp, pi, plain_array(start), episodes, horizon))
     table = mdp.table
     first, following = mdp.derived(_layout)
     states = np.array([0, mdp.n_states])

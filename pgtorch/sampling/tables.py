@@ -34,16 +34,13 @@ Tables: TypeAlias = AliasTables | TailSums
 _DRAWS_PER_TABLE = 4  # from which an alias table pays
 
 
-def empty_tables(first: Array, draws: float) -> Tables:
-    """The kind that is quicker for that many draws in all."""
+def tables_of(first: Array, weights: Array, draws: float = math.inf) -> Tables:
+    """Of the kind that is quicker for that many `draws` in all."""
     size = first[-1]
     if draws < _DRAWS_PER_TABLE * (len(first) - 1):
-        return TailSums(first, np.empty(size))
-    return AliasTables(first, np.empty(size, np.uint64), np.empty((size, 2), np.uint32))
-
-
-def tables_of(first: Array, weights: Array, draws: float = math.inf) -> Tables:
-    tables = empty_tables(first, draws)
+        tables: Tables = TailSums(first, np.empty(size))
+    else:
+        tables = AliasTables(first, np.empty(size, np.uint64), np.empty((size, 2), np.uint32))
     fill_all(tables, weights.copy())
     return tables
 

@@ -7,10 +7,12 @@ that is made along the way shows by asking the operating system for a seed, unle
 import gc
 import itertools
 import os
+import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,35 +23,18 @@ from pgtorch._runtime.private import private
 _Random = random.Random  # the real one, even while a stand-in has its name
 
 
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an attribute of a module or a class another value for a while."""
-    before = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
 def _family(kind: type) -> set[type]:
     return {kind}.union(*map(_family, kind.__subclasses__()))
 
 
 def state_of(generator: object) -> object:
     if isinstance(generator, np.random.BitGenerator):
-        return _plain(generator.state)
+        return pickle.dumps(generator.state)
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, _Random):
         return _Random.getstate(generator)
     return private("numba_chance").rnd_get_state(generator)
-
-
-def _plain(state: object) -> object:
-    if isinstance(state, dict):
-        return [_plain(inner) for inner in state.values()]
-    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 class AllGenerators:
@@ -117,8 +102,5 @@ def no_system_chance(refuse: Callable[[str], None]) -> Iterator[None]:
     def seeded(self: random.Random, a: Any = None, version: int = 2) -> None:
         seed(self, urandom(32) if a is None else a, version)
 
-    with ExitStack() as stack:
-        stack.enter_context(replaced(os, "urandom", urandom))
-        stack.enter_context(replaced(random, "_urandom", urandom))
-        stack.enter_context(replaced(random.Random, "seed", seeded))
+    with patch("os.urandom", urandom), patch("random._urandom", urandom), patch.object(random.Random, "seed", seeded):
         yield
