@@ -84,7 +84,7 @@ class Search(ABC):
         if (now := time.monotonic()) < self._next_report:
             return
         done = len(self.ways) + (self.share_done() if self._stepping_since else 0)
-        spent = self._spent + now - (self._stepping_since or now)
+        spent = self._spent + now - (self._stepping_since or now) if done or self._stepping_since else 0.0
         if self._stepping_since and spent < _FIRST_REPORT / 2:  # too short a time to judge by, as after a slow `reset`
             return
         self._next_report = now + _LATER_REPORTS

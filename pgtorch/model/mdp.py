@@ -280,7 +280,10 @@ class TabularMDP(Caches, metaclass=Documented):
     def observations(self, shown: Any) -> None:
         first = shown[0]
         is_flat = all(map(np.isscalar, first)) if isinstance(first, tuple) else not isinstance(first, dict)
-        self._observations = np.array(shown) if is_flat else list(shown)
+        try:
+            self._observations = np.array(shown) if is_flat else list(shown)
+        except ValueError:  # their lengths differ
+            self._observations = list(shown)
 
     @property
     def outcomes(self) -> Outcomes:

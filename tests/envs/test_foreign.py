@@ -122,6 +122,11 @@ def test_one_hot_observations_wrapped_actions_and_ezpickle_are_explored():
         close(pg.optimum(pg.make_mdp(env), VALUE).value, 0.81)
 
 
+def test_observations_of_different_lengths_stay_a_list():
+    mdp = pg.make_mdp(line(observation_space=spaces.Sequence(spaces.Discrete(2)), show=lambda self: (1,) * self.cell)())
+    assert mdp.observations == [(), (1,), (1, 1)]
+
+
 @pytest.mark.parametrize("options", [{}, {"sab": False, "natural": True}])
 def test_blackjack(options):
     """Its model passes the check against `step`, and the best return is the well-known one."""

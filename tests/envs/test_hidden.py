@@ -310,6 +310,7 @@ def test_a_search_of_hours_is_refused_at_once_and_one_of_seconds_shows_the_time_
     assert next(clock) < 2
     pg.make_mdp(world(step="self.np_random.choice(40)"))
     assert "s left" in capsys.readouterr().err
+    close(best(world(once="self.lock = threading.Lock()", reset="self.np_random.choice(300)")), 0.81)  # a slow `reset`
     busy.monotonic = busy.process_time = itertools.chain([0.0], itertools.count(5, 1e-5)).__next__  # a slow start
     close(best(world()), 0.81)
 
