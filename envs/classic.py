@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from pgtorch.envs.grid import DOWN, LEFT, RIGHT, UP, neighbours
+from pgtorch.envs.grid import MOVES, neighbours
 from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_count, check_number
 from pgtorch.model.arrays import TOLERANCE, as_array
@@ -27,7 +27,7 @@ def sutton_barto_grid(render_mode: str | None = None) -> TabularEnv:
     Actions: up, right, down, left. Rewards: 10 at A (state 1, on to 21), 5 at B (state 3, on to 13), and −1 for
     bumping the edge. Start: uniform. Termination: none.
     """
-    grid = Grid((".T.T.", *["....."] * 4), (UP, RIGHT, DOWN, LEFT))
+    grid = Grid((".T.T.", *["....."] * 4), MOVES[:4])
     target = neighbours(grid)
     next_state = np.where(target < 0, np.arange(25)[:, None], target)
     reward = -1.0 * (target < 0)

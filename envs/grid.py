@@ -11,11 +11,7 @@ from pgtorch.envs.tabular import TabularEnv
 from pgtorch.errors import InputError, check_number
 from pgtorch.model.mdp import Grid, TabularMDP
 
-UP = (-1, 0)
-RIGHT = (0, 1)
-DOWN = (1, 0)
-LEFT = (0, -1)
-STAY = (0, 0)
+MOVES = (-1, 0), (0, 1), (1, 0), (0, -1), (0, 0)  # up, right, down, left and stay
 
 
 class GridWorld(TabularEnv):
@@ -53,7 +49,7 @@ class GridWorld(TabularEnv):
             rows = placed(tuple(row.replace("S", ".") for row in rows), "S", "start", start)
         if goal is not None:
             rows = placed(rows, "G", "goal", goal)
-        grid = Grid(rows, (UP, RIGHT, DOWN, LEFT, STAY))
+        grid = Grid(rows, MOVES)
         cells = grid.cells()
         slip = check_number("slip", slip, 0, 1)
         kind = cells[cells != "#"]

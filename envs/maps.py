@@ -55,11 +55,6 @@ def read_legend(legend: Any) -> dict[str, str]:
     return meanings
 
 
-def parse(text: str, source: str) -> tuple[str, ...]:
-    """The rows of a map in pgtorch's own letters."""
-    return read_layout(text, source, {"X": "X", " ": ""}).rows
-
-
 def read_layout(text: str, source: str, legend: Any = None, header: bool | None = None) -> Layout:
     """`source` names the text in messages. `header` says whether its first line is a header, and no row."""
     if not isinstance(header, bool | None):
@@ -204,9 +199,8 @@ class _Reading:
             raise InputError(f"{self.source} has more than {MAX_CELLS:,} cells, which is the limit.")
         packed = ["".join(line.split()) for line in self.lines]
         words = [line.split() for line in self.lines]
-        has_long_tokens = any(
-            len(word) > 1 and (word in self.given or _is_number(word)) for row in words for word in row
-        )
+        long_words = (word for row in words for word in row if len(word) > 1)
+        has_long_tokens = any(word in self.given or re.fullmatch(r"[+-]?\d+(\.\d+)?", word) for word in long_words)
         if has_long_tokens and len(set(map(len, words))) == 1 and len(words[0]) > 1:
             return words
         spaced = textwrap.dedent("\n".join(line.rstrip() for line in self.lines)).split("\n")
@@ -278,10 +272,6 @@ class _Reading:
                 f"each ? in legend={pattern}"
             )
         raise InputError(message)
-
-
-def _is_number(word: str) -> bool:
-    return bool(re.fullmatch(r"[+-]?\d+(\.\d+)?", word))
 
 
 def _delimiter(lines: list[str], source: str) -> str | None:

@@ -1,6 +1,7 @@
 """A stand-in for a dict that an environment fills as it goes, to show that it only saves time."""
 
 import pickle
+from collections.abc import MutableMapping
 from typing import Any, NoReturn
 
 from pgtorch.envs.readers.unknown import Matters
@@ -33,14 +34,8 @@ class Cache:
             self._refuse()
         self._chance.notes[self, key] = True
 
-    def get(self, key: object, default: object = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def setdefault(self, key: object, default: object = None) -> Any:
-        self[key] = self.get(key, default)
-        return self[key]
-
     def _refuse(self, *_: object) -> NoReturn:
         raise Matters(self._origin)
 
+    get, setdefault = MutableMapping.get, MutableMapping.setdefault
     __len__ = __iter__ = __delitem__ = keys = values = items = pop = update = clear = _refuse

@@ -6,7 +6,6 @@ again, and the results must not depend on it.
 """
 
 import copy
-import itertools
 import math
 import os
 import sys
@@ -14,6 +13,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ from pgtorch.sampling.chance import Chance, Unlistable, Ways
 
 _WATCHED_IN_A_RUN = 20_000  # members of constants. If there are more, they are looked at less often
 _LONG = 64  # entries, from which a growing list is first taken for a log
+_LIBRARIES = ("pgtorch", "numpy", "scipy", "torch", *sys.stdlib_module_names)
 _LIMIT = ". If it is a limit on the steps, report that as `truncated`, and not as `terminated`"
 
 
@@ -69,11 +70,10 @@ class _Path(NamedTuple):
     draws: Sequence[int]
 
     def in_order(self) -> "list[_Path]":
-        return [*itertools.takewhile(bool, itertools.accumulate(itertools.repeat(0), _back, initial=self))][::-1]
-
-
-def _back(path: Any, _: object) -> Any:
-    return path.before
+        parts = [self]
+        while parts[-1].before:
+            parts.append(parts[-1].before)
+        return parts[::-1]
 
 
 def _action_mask(env: Env, info: Any) -> tuple[bool, ...]:
@@ -356,11 +356,14 @@ def explore(env: Numbered, most_runs: float = math.inf) -> tuple[TabularMDP, boo
     return explorer.mdp(), bool(explorer.hidden or explorer.assumed.logs or explorer.assumed.by_path)
 
 
+def users_frames(error: Exception) -> list[tuple[FrameType, int]]:
+    """The frames and lines of the environment's own code that were running when it was raised."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in frames if not is_within(frame.f_globals.get("__name__", ""), _LIBRARIES)]
+
+
 def _line_of(error: Exception) -> str:
-    frames = [*traceback.walk_tb(error.__traceback__)]
-    libraries = ("pgtorch", "numpy", *sys.stdlib_module_names)
-    own = [(frame, line) for frame, line in frames if not is_within(frame.f_globals.get("__name__", ""), libraries)]
-    frame, line = (own or frames)[-1]
+    frame, line = (users_frames(error) or [*traceback.walk_tb(error.__traceback__)])[-1]
     return f"{os.path.basename(frame.f_code.co_filename)}, line {line},"
 
 

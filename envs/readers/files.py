@@ -12,7 +12,7 @@ import numpy as np
 
 from pgtorch._runtime.compiled import Array
 from pgtorch._runtime.disk import replacing
-from pgtorch.envs.maps import parse
+from pgtorch.envs.maps import read_layout
 from pgtorch.envs.readers.tagged import tagged, untagged
 from pgtorch.errors import InputError
 from pgtorch.model.arrays import as_flags, shaped
@@ -25,6 +25,7 @@ _ARRAYS = ("transitions", "rewards", "initial", "terminal")
 _OUTCOMES = ("state", "action", "probability", "next_state", "reward", "terminated", "initial")
 _NAMES = ("state_names", "action_names")
 _EXTRAS = ("restarts", "grid_rows", "grid_moves", "features", "captions", "allowed", "observations", "order", *_NAMES)
+_OWN_LETTERS = {"X": "X", " ": ""}  # the legend of a stored grid
 _MARKS = ("observations_json", "terminal_states")  # which a run's copy of its world leaves out
 
 
@@ -130,7 +131,7 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
             f"allowed if you like, or all of {', '.join(_OUTCOMES)}."
         )
     if "grid_rows" in extras:
-        rows = parse("\n".join(map(str, extras["grid_rows"].ravel())), "grid_rows")
+        rows = read_layout("\n".join(map(str, extras["grid_rows"].ravel())), "grid_rows", _OWN_LETTERS).rows
         moves = extras.get("grid_moves")
         mdp.grid = Grid(rows, tuple(map(tuple, np.reshape(np.asarray(moves, float), (-1, 2)).astype(int).tolist())))
         if (mdp.grid.cells() != "#").sum() != mdp.n_states or len(mdp.grid.moves) != mdp.n_actions:

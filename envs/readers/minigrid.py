@@ -29,8 +29,8 @@ class NumberedMinigrid(Numbered):
         self.seed, self.time_limit = seed, self.world.max_steps
         self.world.max_steps = 2**62
 
-    def _wrap(self, env: Env) -> "NumberedMinigrid":
-        return NumberedMinigrid(env, self.seed)
+    def around(self, env: Env) -> Numbered:
+        return NumberedMinigrid(env, self.seed).count(self.numbers)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         self.world.reset(seed=self.seed)

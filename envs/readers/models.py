@@ -1,7 +1,5 @@
 """From an environment to its exact MDP, by the first way that applies, and checked against its real `step`."""
 
-import sys
-import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +9,7 @@ from gymnasium import wrappers
 from pgtorch._runtime.callers import is_within
 from pgtorch.envs.readers import minigrid
 from pgtorch.envs.readers.blackjack import blackjack, is_blackjack, numbered_blackjack
-from pgtorch.envs.readers.explore import HiddenState, explore
+from pgtorch.envs.readers.explore import HiddenState, explore, users_frames
 from pgtorch.envs.readers.generators import borrowed
 from pgtorch.envs.readers.matrices import lift_horizon, matrices_of, read_matrices
 from pgtorch.envs.readers.numbered import Numbered, key_of, numbered_for_sampling
@@ -62,7 +60,7 @@ def model_of(env: Env, name: str, seed: int = 0, initial: Any = None) -> Model:
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except Exception as error:  # a broken environment may raise anything
-        if _is_ours(error):
+        if not users_frames(error):
             raise
         raise InputError(f"{name} raised {type(error).__name__}: {' '.join(str(error).split())}") from error
 
@@ -144,14 +142,6 @@ def _if_readable(refusal: type[InputError], read: Callable[..., Any], *arguments
     except (TypeError, ValueError, LookupError):
         pass
     return None
-
-
-def _is_ours(error: Exception) -> bool:
-    """Whether it was raised while none of the environment's code was running."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return all(
-        is_within(module, ("pgtorch", "numpy", "scipy", "torch", *sys.stdlib_module_names)) for module in modules
-    )
 
 
 def numbering_of(env: Env) -> tuple[Numbered | None, str]:

@@ -61,14 +61,9 @@ class Numbered(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def around(self, env: Env) -> "Numbered":
         """The same numbering of another copy of the environment."""
-        twin = self._wrap(env)
-        twin.numbers = self.numbers
-        twin.other, twin.cuts = self.other, self.cuts
-        twin.observation_space = copy.copy(self.observation_space)
+        twin = copy.copy(self)
+        twin.env, twin.observation_space = env, copy.copy(self.observation_space)
         return twin
-
-    def _wrap(self, env: Env) -> "Numbered":
-        return type(self)(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed)

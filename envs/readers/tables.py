@@ -305,11 +305,8 @@ def read_transitions(table: Table, initial: Any = None, terminal: Any = ()) -> t
     flagged = table.convert("terminated", _flag) > 0 if "terminated" in table.columns else np.zeros(len(state), bool)
     first = int(ends.argmin())
     meant = _named_terminal(terminal, states, ends, source)
-    start = (
-        as_start(first, len(states))
-        if initial is None
-        else as_start(initial, len(states), states if are_named else None)
-    )
+    default = states[first] if are_named else first
+    start = as_start(default if initial is None else initial, len(states), states if are_named else None)
     start = shaped("initial", start, (len(states),))
     if are_named:
         _check_twins(table, states, np.r_[state, following])

@@ -133,15 +133,10 @@ def start_of(env: Env, initial: Any) -> Any:
             if np.isnan(stated).all():
                 raise InputError("it has no start state. Mark one cell of the map S.")
             return stated
-    return np.eye(1, n_states, only_start(env, int) - first_state)[0]
-
-
-def only_start(env: Env, key: Any) -> Any:
-    """key(first observation), which must be the same for every seed."""
-    starts = {key(env.reset(seed=seed)[0]) for seed in range(200)}
+    starts = {int(env.reset(seed=seed)[0]) for seed in range(200)}
     if len(starts) > 1:
         raise NoModel("it starts at random, and its table does not say how.")
-    return starts.pop()
+    return np.eye(1, n_states, starts.pop() - first_state)[0]
 
 
 def _grid(env: Any, mdp: TabularMDP) -> Grid | None:

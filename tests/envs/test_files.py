@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pgtorch as pg
-from pgtorch.envs.maps import parse
+from pgtorch.envs.maps import read_layout
 
 from support import close, random_mdp, uniform
 
@@ -108,7 +108,7 @@ def typed_maps(draw):
 @settings(max_examples=300)
 @given(typed_maps())
 def test_every_spelling_of_a_map_gives_the_same_rows(case):
-    assert parse(case[1], "map.txt") == case[0]
+    assert read_layout(case[1], "map.txt", {"X": "X", " ": ""}).rows == case[0]
 
 
 @pytest.mark.filterwarnings("ignore:nothing pays")
