@@ -242,13 +242,10 @@ class TabularMDP(Caches, metaclass=Documented):
         """
         n_states, n_actions, pair, next_state, probability, _ = entries = entries_of(transitions, order)
         ends = np.zeros(n_states, bool) if terminal is None else as_flags("terminal", terminal)
-        if ends.shape != (n_states,):
-            raise InputError(f"terminal must have one flag for each state, [{n_states}], not {list(ends.shape)}.")
+        shaped("terminal", ends, (n_states,))
         if initial is None and ends.all():
             raise InputError("every state is terminal, so no episode can start.")
-        initial = as_numbers("initial", ~ends / np.sum(~ends) if initial is None else initial)
-        if initial.shape != (n_states,):
-            raise InputError(f"initial must have shape [{n_states}], not {list(initial.shape)}.")
+        initial = shaped("initial", ~ends / np.sum(~ends) if initial is None else initial, (n_states,))
         reward, stated = rewards_of(rewards, entries)
         check_paid(stated, ends)
         listed = pair[probability.arrays()[0] != 0] if isinstance(allowed, str) else None
@@ -468,19 +465,16 @@ class TabularMDP(Caches, metaclass=Documented):
     @property
     def mean_rewards(self) -> Array:
         """r(s, a)."""
-        return self.snapshot().derived(TabularMDP._find_mean_rewards)
+        return self.snapshot().recalled("mean rewards", None, lambda: self.expected(self.table.reward))
 
-    def _find_mean_rewards(self) -> Array:
-        return self.expected(self.table.reward)
-
-    def snapshot(self, unit: float = 1.0) -> Self:
-        """The model as it is now, for a result that is computed later. Its rewards are counted in `unit`."""
-        if not self.live and unit == 1:
+    def snapshot(self) -> Self:
+        """The model as it is now, for a result that is computed later."""
+        if not self.live:
             return self
         table = self.table
         now = copy.copy(self)
         now._of_links = {} if self._numbers[2].live else self._of_links
-        now._set_numbers(Numbers(table.probability), Numbers(table.reward / unit), Numbers(table.initial))
+        now._set_numbers(Numbers(table.probability), Numbers(table.reward.copy()), Numbers(table.initial))
         return now
 
     def fingerprint(self) -> str:

@@ -36,11 +36,6 @@ _ROUNDING, _CLOSE = 1e-13, 1e-9
 _FIRST, _SECOND, _TINY = Fraction(2**4500), Fraction(2**2200), Fraction(1, 2**1200)
 
 
-def best_within(mdp: TabularMDP, metric: Objective, costs: Sequence[Array], limits: Array) -> tuple[Tensor, Tensor]:
-    """The policy, and the multipliers."""
-    return _Search(mdp, metric, costs).solve(limits)
-
-
 class _Vertex(NamedTuple):
     policy: Tensor
     occupancy: Array
@@ -54,7 +49,7 @@ class _Mixture(NamedTuple):
     excess: Array  # by how much each bound had to be raised
 
 
-class _Search:
+class Search:
     """Signal 0 is minus the reward, and the others are the costs: less is better."""
 
     def __init__(self, mdp: TabularMDP, metric: Objective, costs: Sequence[Array]) -> None:
@@ -125,6 +120,7 @@ class _Search:
         raise RunError(f"the linear program did not settle in {_MAX_VERTICES:,} policies.")
 
     def solve(self, limits: Array) -> tuple[Tensor, Tensor]:
+        """The best policy within the `limits`, and their multipliers."""
         bounds = np.append(np.inf, limits)
         best = self._mix(bounds)
         if best.excess.any():
@@ -134,7 +130,7 @@ class _Search:
             found = self._vertex(policy)
             if (found.totals <= bounds + _CLOSE * found.sizes).all():
                 if attempt == 2:
-                    warnings.warn("the best policy passes between its classes only very rarely.", stacklevel=4)
+                    warnings.warn("the best policy passes between its classes only very rarely.", stacklevel=3)
                 return policy, torch.from_numpy(best.prices[1:] / best.prices[0])
         raise InputError(
             f"the best value within these limits is {-bounds[0]:.10g}, but no stationary policy was found that has "

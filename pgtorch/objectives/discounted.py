@@ -25,13 +25,13 @@ from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.scalars import Scalar, plain
 from pgtorch.model.weights import Weights, fixed_weights
 from pgtorch.objectives.chain import Chain, with_own_bonus
-from pgtorch.objectives.iteration import iterate, iterate_softly, optimum_by_iteration
-from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.iteration import Criterion, iterate, iterate_softly
+from pgtorch.objectives.protocol import Returns
 from pgtorch.solver.routes import Method, route_for
 
 
 @dataclass(frozen=True)
-class Discounted:
+class Discounted(Criterion):
     gamma: Scalar
     weights: Weights = "initial"
     entropy: Scalar = 0.0
@@ -82,9 +82,6 @@ class Discounted:
 
     def returns(self) -> Returns:
         return Returns(plain(self.gamma), self.weights, plain(self.entropy))
-
-    def optimum(self, mdp: TabularMDP) -> Optimum:
-        return optimum_by_iteration(mdp, self)
 
     def best_policy(self, mdp: TabularMDP) -> Tensor:
         gamma, entropy = plain(self.gamma), plain(self.entropy)

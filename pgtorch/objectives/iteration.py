@@ -28,6 +28,22 @@ class Criterion(Protocol):
 
     def best_policy(self, mdp: TabularMDP) -> Tensor: ...
 
+    def optimum(self, mdp: TabularMDP) -> Optimum:
+        """The best policy and its value, with their derivatives.
+
+        Each Newton step doubles how many are exact. With no entropy they are 0, as a small change keeps the actions.
+        """
+        with torch.no_grad():
+            best = self.best_policy(mdp.snapshot())
+        usable = best > 0
+        value = self(mdp, best)
+        if self.entropy and differentiated(value):
+            for _ in range(2):
+                advantages = self.chain(mdp, best[None]).compare()[1].advantage[0].cpu()
+                best = torch.where(usable, advantages / self.entropy, -torch.inf).softmax(-1)
+            value = self(mdp, best)
+        return Optimum.of(value, best)
+
 
 def _compare(chain: Chain, allowed: Array) -> tuple[Comparison | None, Comparison]:
     """Comparisons in which what is not allowed has advantage −∞, as has, by value, what would lower the gain."""
@@ -91,20 +107,3 @@ def iterate_softly(mdp: TabularMDP, criterion: Criterion, allowed: Array, pi: Te
                 return pi
         pi = following
     raise RunError(f"soft policy iteration did not settle in {MAX_ITERATIONS:,} steps.")
-
-
-def optimum_by_iteration(mdp: TabularMDP, criterion: Criterion) -> Optimum:
-    """The best policy and its value, with their derivatives.
-
-    Each Newton step doubles the number that are exact. With no entropy they are 0, as a small change keeps the actions.
-    """
-    with torch.no_grad():
-        best = criterion.best_policy(mdp.snapshot())
-    usable = best > 0
-    value = criterion(mdp, best)
-    if criterion.entropy and differentiated(value):
-        for _ in range(2):
-            advantages = criterion.chain(mdp, best[None]).compare()[1].advantage[0].cpu()
-            best = torch.where(usable, advantages / criterion.entropy, -torch.inf).softmax(-1)
-        value = criterion(mdp, best)
-    return Optimum.of(value, best)

@@ -28,8 +28,8 @@ from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.scalars import Scalar, counts, plain
 from pgtorch.objectives.chain import NOISE, Comparison, with_own_bonus
 from pgtorch.objectives.discounted import Discounted
-from pgtorch.objectives.iteration import iterate, iterate_softly, optimum_by_iteration
-from pgtorch.objectives.protocol import Optimum, Returns
+from pgtorch.objectives.iteration import Criterion, iterate, iterate_softly
+from pgtorch.objectives.protocol import Returns
 from pgtorch.objectives.undiscounted import UndiscountedChain
 from pgtorch.solver.graph import reaches_several_classes
 from pgtorch.solver.routes import route_for
@@ -37,7 +37,7 @@ from pgtorch.solver.scaled import Scaled
 
 
 @dataclass(frozen=True)
-class LongRun:
+class LongRun(Criterion):
     """`scale` · r̄_π. With `scale` = 1 / (1 − γ) that is the average value under stationary weights."""
 
     entropy: Scalar = 0.0
@@ -94,9 +94,6 @@ class LongRun:
 
     def returns(self) -> Returns:
         return Returns(entropy=plain(self.entropy), long_run=True, scale=plain(self.scale))
-
-    def optimum(self, mdp: TabularMDP) -> Optimum:
-        return optimum_by_iteration(mdp, self)
 
     def best_policy(self, mdp: TabularMDP) -> Tensor:
         policy = iterate(mdp, LongRun(), mdp.mask)

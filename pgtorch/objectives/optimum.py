@@ -13,7 +13,7 @@ from pgtorch.errors import InputError
 from pgtorch.model.arrays import as_numbers, plain_array
 from pgtorch.model.checks import check_mdp
 from pgtorch.model.lists import Models, OneOrMany
-from pgtorch.objectives.constrained import best_within
+from pgtorch.objectives.constrained import Search
 from pgtorch.objectives.metrics import FiniteHorizon
 from pgtorch.objectives.protocol import Objective, Optimum, knows, returns_of, unconstrained_optimum
 
@@ -70,7 +70,8 @@ def optimum(mdp: OneOrMany, metric: Objective, *, costs: Any = None, limits: Any
         raise InputError("costs and limits must be finite.")
     worlds = [mdp.replace(rewards=cost) for cost in costs]
     with torch.no_grad():
-        policy, multipliers = best_within(mdp.snapshot(), metric, [w.mean_rewards for w in worlds], plain_array(limits))
+        search = Search(mdp.snapshot(), metric, [world.mean_rewards for world in worlds])
+        policy, multipliers = search.solve(plain_array(limits))
     value = metric(mdp, policy)
     spent = [of_costs(world, policy) - limit for world, limit in zip(worlds, limits, strict=True)]
     lagrangian = value - sum(price * excess for price, excess in zip(multipliers, spent, strict=True))

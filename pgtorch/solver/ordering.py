@@ -76,12 +76,8 @@ def analyse(mdp: TabularMDP) -> Analysis:
     ranked, above = _front_nodes(links.indptr, links.indices, order, rank, fronts, front_of, n_nodes)
     slots = _slots(rank[tail], rank[head], fronts, front_of, ranked, half)
     tree = Tree(fronts, np.append(order, size).astype(np.uint32)[ranked], above, slots, half)
-    return Analysis(tree, rank[:size], block_space, square_space, float(work), is_tiled(tree), fork)
-
-
-def is_tiled(tree: Tree) -> bool:
-    """Whether a front is wide enough for a `LARGE_PRODUCT`. One of size m has none above m³ / 4."""
-    return int(tree.fronts["width"].max()) ** 3 >= 4 * LARGE_PRODUCT
+    is_tiled = int(fronts["width"].max()) ** 3 >= 4 * LARGE_PRODUCT  # a front of size m has no product above m³ / 4
+    return Analysis(tree, rank[:size], block_space, square_space, float(work), is_tiled, fork)
 
 
 def _dense_bytes(size: int) -> int:

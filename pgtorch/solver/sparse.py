@@ -147,7 +147,7 @@ class SparseSystem(System):
         self.unscaled = np.zeros((len(left), self.graph.size + 1))
 
     def values(self, rewards: Tensor) -> Tensor:
-        values: Tensor = _Values.apply(self.weights, rewards, self, self.unscaled)
+        values: Tensor = _Values.apply("values", self.weights, rewards, self, self.unscaled)
         return values
 
     def scaled_values(self, rewards: Scaled) -> Scaled:
@@ -161,7 +161,7 @@ class SparseSystem(System):
         return Scaled(torch.from_numpy(unpack(vectors[:, :-1], -exponent)), torch.from_numpy(exponent)).normal()
 
     def differences(self, rewards: Tensor) -> Tensor:
-        result: Tensor = _Differences.apply(self.weights, rewards, self, self.unscaled)
+        result: Tensor = _Values.apply("differences", self.weights, rewards, self, self.unscaled)
         return result
 
     def visits(self, sources: Tensor) -> Scaled:
@@ -198,35 +198,23 @@ class SparseSystem(System):
 
 
 class _Values(torch.autograd.Function):
+    """The "values" or the "differences", by `name`. A cotangent is a source on the first, and a flow on the second."""
+
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, rewards: Tensor, system: SparseSystem, scale: Array) -> Tensor:
-        ctx.save_for_backward(weights, rewards)
+    def forward(ctx: Any, name: str, weights: Tensor, rewards: Tensor, system: SparseSystem, scale: Array) -> Tensor:
+        result = system.run(name, rewards, scale)
+        ctx.save_for_backward(weights, rewards, result if name == "differences" else None)
         ctx.constants = system, scale
-        return system.run("values", rewards, scale)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, sources: Tensor) -> tuple[Tensor | None, ...]:
-        check_not_vmapped()
-        weights, rewards = ctx.saved_tensors
-        visits = _Visits.apply(weights, sources, None, *ctx.constants, False)
-        steps = _Differences.apply(weights, rewards, *ctx.constants)
-        return ctx.constants[0].by_weight(visits, steps), visits, None, None
-
-
-class _Differences(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, rewards: Tensor, system: SparseSystem, scale: Array) -> Tensor:
-        steps = system.run("differences", rewards, scale)
-        ctx.save_for_backward(weights, rewards, steps)
-        ctx.constants = system, scale
-        return steps
-
-    @staticmethod
-    def backward(ctx: Any, flows: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         check_not_vmapped()
         weights, rewards, steps = ctx.saved_tensors
-        visits = _Visits.apply(weights, torch.zeros_like(rewards), flows, *ctx.constants, False)
-        return ctx.constants[0].by_weight(visits, steps), visits, None, None
+        sources, flows = (outer, None) if steps is None else (torch.zeros_like(rewards), outer)
+        visits = _Visits.apply(weights, sources, flows, *ctx.constants, False)
+        steps = _Values.apply("differences", weights, rewards, *ctx.constants) if steps is None else steps
+        return None, ctx.constants[0].by_weight(visits, steps), visits, None, None
 
 
 class _Visits(torch.autograd.Function):
@@ -249,7 +237,7 @@ class _Visits(torch.autograd.Function):
     def backward(ctx: Any, rewards: Tensor) -> tuple[Tensor | None, ...]:
         check_not_vmapped()
         weights, visits = ctx.saved_tensors
-        steps = _Differences.apply(weights, rewards, *ctx.constants)
-        by_source = _Values.apply(weights, rewards, *ctx.constants) if ctx.needs_input_grad[1] else None
+        steps = _Values.apply("differences", weights, rewards, *ctx.constants)
+        by_source = _Values.apply("values", weights, rewards, *ctx.constants) if ctx.needs_input_grad[1] else None
         by_flow = steps if ctx.needs_input_grad[2] else None
         return ctx.constants[0].by_weight(visits, steps), by_source, by_flow, None, None, None
