@@ -1,6 +1,5 @@
 """The table of built-in parts, and how settings become a learner."""
 
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -75,13 +74,13 @@ def _scatter(settings: Settings, last: nn.Parameter, inputs: torch.Tensor, gener
 
 
 def _table(settings: Settings, world: World, generator: torch.Generator) -> nn.Module:
-    shape: tuple[int, ...] = world.shape
+    policy = SoftmaxPolicy(*world.shape, world.allowed)
     if part_of(settings, "policy").is_timed:
         if settings.time_limit is None:
             raise InputError("it has a table for each step, so it needs a time_limit")
-        if (size := math.prod(shape := (settings.time_limit, *shape))) > memory_limit() // 200:
+        if (size := settings.time_limit * policy.logits.numel()) > memory_limit() // 200:
             raise InputError(f"its {size:,} logits are too many to train here. Use a shorter time_limit, or a table")
-    policy = SoftmaxPolicy.from_logits(np.zeros(shape), world.allowed)
+        policy = SoftmaxPolicy.from_logits(np.zeros((settings.time_limit, *world.shape)), world.allowed)
     _scatter(settings, policy.logits, torch.ones(1), generator)
     return policy
 
@@ -266,7 +265,8 @@ def build(settings: Settings, kind: str, *context: Any, **kwargs: Any) -> Any:
     part = part_of(settings, kind)
     given = getattr(settings, f"{kind}_kwargs")
     try:
-        check_keywords(given, part.passes_to or partial(part.make, settings, *context), supplied=_SUPPLIED)
+        if given:
+            check_keywords(given, part.passes_to or partial(part.make, settings, *context), supplied=_SUPPLIED)
         return part.make(settings, *context, **given, **kwargs)
     except (TypeError, ValueError, IndexError, AssertionError) as error:
         raise InputError(f"{kind} {getattr(settings, kind)}: {str(error).rstrip('.')}.") from error
