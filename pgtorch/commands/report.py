@@ -3,7 +3,6 @@
 import statistics
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +15,7 @@ from pgtorch.experiments import plugins
 from pgtorch.experiments.parts import build, part_of
 from pgtorch.experiments.records import checkpoint
 from pgtorch.experiments.records.folder import CHECKPOINT, PICTURE, read_metrics, read_summary
+from pgtorch.experiments.running import Progress
 from pgtorch.experiments.saved import stored_policy
 from pgtorch.experiments.settings import Settings, as_words
 from pgtorch.model.mdp import TabularMDP
@@ -106,8 +106,8 @@ def _advice(settings: Settings, gaps: Array, best: float) -> list[str]:
     return advice
 
 
-def status(rows: list[dict[str, Any]]) -> str:
-    if not rows:
+def status(progress: Progress) -> str:
+    if not (rows := progress.rows()):
         return ""
     objective = rows[0]["objective"]
     formats = {"estimate": ".6g"} if objective is None else {"objective": _digits(objective), "gap": ".3g"}

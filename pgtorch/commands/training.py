@@ -100,7 +100,7 @@ def _follow(runs: dict[Path, Settings], world: World, best: float | None, out: P
     with stop_requests() as stop, progress_bar(total, "updates") as show:
         try:
             for progress in train(runs, world, best, stop, lambda reason: say_once(report.which_loop(reason))):
-                show(progress.done, partial(report.status, progress.rows))
+                show(progress.done, partial(report.status, progress))
         except KeyboardInterrupt:
             stop.number = stop.number or signal.SIGINT
     if stop.number is not None:

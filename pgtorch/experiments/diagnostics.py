@@ -69,32 +69,26 @@ def truth_of(mdp: TabularMDP, learner: Learner) -> Truth:
     return objective.item(), joined(gradient).numpy()
 
 
-def _stacked(tensors: list[Tensor]) -> Array:
-    """A row for each tensor. NumPy adds up a row in the same order however many there are, so seeds log as if alone."""
-    return torch.stack(tensors).numpy().reshape(len(tensors), -1)
-
-
 def rows_of(
     records: Sequence[Record], truths: Sequence[Truth | None], settings: Settings, best: float | None
 ) -> list[Row]:
     """A row for each record, given the truth at its policy if its gradient is sampled and there is a model."""
     first = records[0]
-    found = _stacked([record.objective for record in records]).sum(1).tolist()
-    gradients = _stacked([record.gradient for record in records])
-    sizes = norm(gradients.T, 0).tolist()
+    found = [(record.objective.sum() if record.objective.ndim else record.objective).item() for record in records]
+    gradients = torch.stack([record.gradient for record in records]).numpy().reshape(len(records), -1)
+    sizes = norm(gradients.T, 0).tolist()  # NumPy adds up each gradient in the same order, however many there are
     objectives = found if first.is_exact else [truth and truth[0] for truth in truths]
     pis = torch.stack([record.pi for record in records])
     rows = policy_columns(first.mdp, pis, objectives, settings, first.metric, best)
-    for seed, (row, record, truth) in enumerate(zip(rows, records, truths, strict=True)):
-        row["gradient_norm"] = size = sizes[seed]
+    for index, (row, record, truth) in enumerate(zip(rows, records, truths, strict=True)):
+        row["gradient_norm"] = size = sizes[index]
         if not record.is_exact:
-            row |= {"estimate": found[seed], "cut_share": None}
+            row |= {"estimate": found[index], "cut_share": None}
         if truth is not None:
-            gradient, true = gradients[seed], truth[1].ravel()
+            gradient, true = gradients[index], truth[1].ravel()
             true_size = norm(true)
             row["gradient_cosine"] = float((gradient / size * true / true_size).sum()) if size and true_size else 0.0
             row["gradient_error"] = float(norm(gradient - true) / true_size) if true_size else None
-        row |= own_columns(record.logged)
     return rows
 
 

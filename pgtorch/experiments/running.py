@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,11 +29,12 @@ from pgtorch.objectives.protocol import knows
 CHECKPOINT_SECONDS = 3.0
 _GROUP_SIZE = 64
 _GROUP_PAIRS = 20_000_000  # a group of large policies is smaller
+_WAITING_NUMBERS, _WAITING_SECONDS = 30_000, 0.1
 
 
 class Progress(NamedTuple):
     done: int  # updates, summed over the seeds
-    rows: list[Row]  # the latest of each seed in the current group
+    rows: Callable[[], list[Row]]  # the latest of each seed in the current group
 
 
 def dry_run(settings: Settings, world: World, seeds: int) -> Settings:
@@ -103,7 +105,8 @@ class _Group:
         self.is_exact = part_of(settings, "gradient").is_exact
         self.learners: list[Learner] = []
         self.writers: list[RunWriter] = []
-        self.rows: list[Row] = []
+        self._waiting: list[tuple[Record, Truth | None, int, Row]] = []
+        self._due = 0.0
 
     def train(self, stop: Callable[[], bool], announce: Announce, pictured: bool) -> Iterator[int]:
         """Yield the updates made so far. Drawing each seed as it goes would outweigh training, so one is `pictured`."""
@@ -134,10 +137,12 @@ class _Group:
             records = [measure(self.mdp, learner, self.updates) for learner in self.learners]
             self._log(records, truths, applied=False)
         except (InputError, RunError) as error:
+            self.rows()
             for writer in self.writers:
                 writer.flush()
             comfort = " The last checkpoint stays." if self.settings.record == "full" else ""
             raise RunError(f"{error}{comfort}") from error
+        self.rows()
         for writer, record in zip(self.writers, records, strict=True):
             writer.finish(record.pi, self.best, record.metric)
         yield self.updates
@@ -156,9 +161,22 @@ class _Group:
         return [truth_of(self.mdp, learner) for learner in self.learners]
 
     def _log(self, records: list[Record], truths: list[Truth | None], applied: bool) -> None:
-        self.rows = rows_of(records, truths, self.settings, self.best)
-        for writer, learner, record, row in zip(self.writers, self.learners, records, self.rows, strict=True):
-            writer.log(record.update, learner.env_steps - applied * int(record.env_steps), row)
+        """Rows are far cheaper to work out many at a time, so those of quick updates wait for more."""
+        for learner, record, truth in zip(self.learners, records, truths, strict=True):
+            steps = learner.env_steps - applied * int(record.env_steps)
+            self._waiting.append((record, truth, steps, own_columns(record.logged)))
+        if len(self._waiting) * records[0].pi.numel() > _WAITING_NUMBERS or time.monotonic() > self._due:
+            self.rows()
+
+    def rows(self) -> list[Row]:
+        """Log all that is waiting, and give each seed's latest row."""
+        if self._waiting:
+            records, truths, steps, logged = zip(*self._waiting, strict=True)
+            rows = rows_of(records, truths, self.settings, self.best)
+            for writer, record, count, row, own in zip(cycle(self.writers), records, steps, rows, logged):
+                writer.log(record.update, count, row | own)
+        self._waiting, self._due = [], time.monotonic() + _WAITING_SECONDS
+        return [row for writer in self.writers for row in writer.metrics.rows[-1:]]
 
     def _check_finite(self) -> None:
         for learner in self.learners:
@@ -166,5 +184,6 @@ class _Group:
 
     def _save(self) -> None:
         self._check_finite()  # never replace a good checkpoint with a diverged one
+        self.rows()
         for writer, learner in zip(self.writers, self.learners, strict=True):
             writer.save(self.updates, state_of(learner, writer.settings))

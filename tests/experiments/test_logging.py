@@ -67,3 +67,25 @@ def test_a_row_is_the_same_to_the_bit_alone_and_among_seeds(n_states):
         run("train", *words, "--seeds", 3, "--out", "seeds") == run("train", *words, "--seed", 1, "--out", "one") == 0
     )
     assert Path("seeds/seed-1/metrics.csv").read_text() == Path("one/metrics.csv").read_text()
+
+
+@pytest.mark.parametrize("words", ["--seeds 2 --init-scale 1", "--env FrozenLake-v1 --gradient actor-critic"])
+def test_rows_are_the_same_however_long_they_wait(words, monkeypatch):
+    for out, seconds in (("at-once", -1), ("late", np.inf)):
+        monkeypatch.setattr("pgtorch.experiments.running._WAITING_SECONDS", seconds)
+        assert run("train", *words.split(), "--updates", 120, "--record", "minimal", "--out", out) == 0
+    first, second = ([path.read_text() for path in sorted(Path(out).rglob("*.csv"))] for out in ("at-once", "late"))
+    assert first == second and len(first[-1].splitlines()) == 1 + 103
+
+
+def test_a_logged_function_is_called_before_the_next_update():
+    Path("counting.py").write_text(
+        "import pgtorch as pg\n"
+        "class Count:\n"
+        "    calls = 0\n"
+        "    def __call__(self, mdp, pi, metric, *, generator):\n"
+        "        self.calls += 1\n"
+        "        return pg.Estimate(metric(mdp, pi), logged={'calls': lambda: self.calls})\n"
+    )
+    assert run("train", "--gradient", "counting:Count", "--updates", 5, "--record", "minimal", "--out", "run") == 0
+    assert pg.load_run("run").history["calls"].tolist() == [1, 2, 3, 4, 5, 6]
