@@ -27,7 +27,6 @@ from pgtorch.estimators.protocol import Estimate
 from pgtorch.estimators.trace import Trace, score_gradient
 from pgtorch.model.checks import as_tensor, one_policy
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.objectives.metrics import FiniteHorizon
 from pgtorch.objectives.protocol import Objective, returns_of
 from pgtorch.sampling.setup import Generators, draw_seeds
 from pgtorch.sampling.streams import check_room, new_streams, play_streams, rules_of, varies_in_length
@@ -181,22 +180,9 @@ class ActorCritic:
         found = estimate_from(*self._latest, objective)
         return replace(found, samples=self._samples, logged=found.logged | self._logged)
 
-    def settled(self, mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[list["ActorCritic"], dict[str, Any]]:
-        """For an expected update, which moves the behaviour on: each policy's estimator, and what to log."""
-        trace = self.trace(metric)
-        acting, _ = with_ratios(self.behavior, mdp, pi, self.max_ratio)
-        twins = [copy.copy(self) for _ in trace.rows(acting)]
-        if self.behavior is None:
-            return twins, {}
-        for twin, own in zip(twins, trace.rows(acting), strict=True):
-            twin.behavior = own.view(pi.shape[len(trace.returns.batch(pi)) :])
-
-        def distance() -> float:
-            task, start = trace.task(mdp.snapshot(), trace.returns.batch(pi))
-            visits = FiniteHorizon(trace.horizon, weights=start, timed=False).occupancy(task, trace.rows(acting))
-            return divergence(trace.rows(acting), trace.rows(pi.cpu()), visits).item()
-
-        return twins, {"behavior_kl": distance}
+    def next_behavior(self, mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[Tensor, Trace]:
+        """For an expected update: μ, and its trace. This moves the behaviour on, which owes nothing to samples."""
+        return with_ratios(self.behavior, mdp, pi, self.max_ratio)[0], self.trace(metric)
 
     def moments(self, mdp: TabularMDP, pi: Tensor | nn.Module, metric: Objective) -> Moments:
         """The exact mean and variance of the next call, with the critic as it is. It takes no `rollout`."""

@@ -1,6 +1,7 @@
 """An estimator's mean in its place, which shows where a method ends up with no noise at all."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from pgtorch.analysis.door import estimator_moments, has_closed_form
 from pgtorch.analysis.listing import Listing, Loop, NotMappable, Piece, mapped
 from pgtorch.analysis.moments import Moments
 from pgtorch.errors import InputError
+from pgtorch.estimators.behavior import divergence
 from pgtorch.estimators.protocol import Estimate, Estimator, estimate, exact
+from pgtorch.estimators.trace import Trace
 from pgtorch.model.checks import as_policy, in_form_of
 from pgtorch.model.entropy import NEGLIGIBLE
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.objectives.metrics import AverageReward, AverageValue
+from pgtorch.objectives.metrics import AverageReward, AverageValue, FiniteHorizon
 from pgtorch.objectives.protocol import Objective, occupancy, returns_or_plain
 from pgtorch.sampling.setup import Generators
 
@@ -87,12 +90,14 @@ class _Expected:
         if _is_learned(self.estimator, metric):
             raise InputError(_LEARNS)
         members = members.cpu().double()
-        estimators = [self.estimator] * len(members)
-        if hasattr(self.estimator, "settled"):  # it has state that owes nothing to samples, and that moves on
-            estimators, self._more["logged"] = self.estimator.settled(mdp, pi, metric)
-        by_logits = torch.stack(
-            [own.moments(mdp, row, metric).mean for own, row in zip(estimators, members, strict=True)]
-        )
+        twins = [self.estimator] * len(members)
+        if hasattr(self.estimator, "next_behavior") and self.estimator.behavior is not None:
+            acting, trace = self.estimator.next_behavior(mdp, pi, metric)
+            twins = list(map(copy.copy, twins))
+            for twin, own in zip(twins, acting.reshape(members.shape), strict=True):
+                twin.behavior = own
+            self._more["logged"] = {"behavior_kl": partial(_divergence, mdp, acting, pi, trace)}
+        by_logits = torch.stack([own.moments(mdp, row, metric).mean for own, row in zip(twins, members, strict=True)])
         return metric(mdp, pi), by_logits / members.clamp(min=NEGLIGIBLE)
 
     def _by_listing(self, mdp: TabularMDP, members: Tensor, metric: Objective) -> tuple[Tensor, Tensor]:
@@ -123,11 +128,17 @@ class _Expected:
         return Moments(estimator_moments(self.estimator, mdp, pi, metric).mean, lambda: 0.0)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.estimator.state_dict()) if hasattr(self.estimator, "settled") else {}
+        return dict(self.estimator.state_dict()) if hasattr(self.estimator, "next_behavior") else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:
             self.estimator.load_state_dict(state)
+
+
+def _divergence(mdp: TabularMDP, acting: Tensor, pi: Tensor, trace: Trace) -> float:
+    task, start = trace.task(mdp.snapshot(), trace.returns.batch(pi))
+    visits = FiniteHorizon(trace.horizon, weights=start, timed=False).occupancy(task, trace.rows(acting))
+    return divergence(trace.rows(acting), trace.rows(pi.cpu()), visits).item()
 
 
 def _mean(listing: Listing, pi: Tensor) -> tuple[Tensor, Tensor]:

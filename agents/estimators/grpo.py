@@ -37,7 +37,6 @@ from pgtorch.model.entropy import NEGLIGIBLE, entropy_weights, log_policy
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.scalars import plain
 from pgtorch.objectives.distribution import MOST_CANCELLED, ROUNDING, Paths, finest_of, longest_episode
-from pgtorch.objectives.metrics import FiniteHorizon
 from pgtorch.objectives.protocol import Objective, Returns
 from pgtorch.sampling.batches import Batches
 from pgtorch.sampling.setup import Generators, Request
@@ -206,17 +205,10 @@ class GRPO:
         numbers = {name: number_of(value) for name, value in logged.items()}
         return Estimate(objective, number_of(steps), samples=samples, logged=numbers)
 
-    def settled(self, mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[list["GRPO"], dict[str, Any]]:
-        """For an expected update, which moves the behaviour on: each policy's estimator, and what to log."""
-        trace, start = self._trace(mdp, pi, metric)
-        acting = _acting(pi if self.behavior is None else self.behavior, mdp, pi, trace)
-
-        def distance() -> float:
-            visits = FiniteHorizon(trace.horizon, weights=start, timed=False).occupancy(mdp.snapshot(), acting)
-            return divergence(acting, pi.detach().cpu(), visits).item()
-
-        members = [replace(self, behavior=own) for own in acting.reshape(-1, *pi.shape[-2:])]
-        return members, {} if self.behavior is None else {"behavior_kl": distance}
+    def next_behavior(self, mdp: TabularMDP, pi: Tensor, metric: Objective) -> tuple[Tensor, Trace]:
+        """For an expected update: μ, and its trace. This moves the behaviour on, which owes nothing to samples."""
+        trace = self._trace(mdp, pi, metric)[0]
+        return _acting(self.behavior, mdp, pi, trace), trace
 
     def moments(self, mdp: TabularMDP, pi: Tensor | nn.Module, metric: Objective) -> Moments:
         """The exact mean and variance of one call, by tabular logits or by a policy module's parameters."""
