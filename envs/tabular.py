@@ -34,10 +34,6 @@ def _toy_text_table(mdp: TabularMDP) -> dict[int, dict[int, list[tuple[float, in
     return {s: {a: own for a, own in enumerate(by_pair[s * n : s * n + n]) if own} for s in range(mdp.n_states)}
 
 
-def _cumulative_start(mdp: TabularMDP) -> Array:
-    return np.cumsum(mdp.table.initial)
-
-
 class TabularEnv(gymnasium.Env[int, int]):
     """Any MDP as a Gymnasium environment. Observations and actions are numbers from 0, and there is no time limit.
 
@@ -75,7 +71,7 @@ class TabularEnv(gymnasium.Env[int, int]):
         return self.mdp.snapshot().derived(_toy_text_table)
 
     def _draw_start(self) -> int:
-        return self._draw(self.mdp.snapshot().derived(_cumulative_start))
+        return self._draw(self.mdp.snapshot().recalled("cumulative start", None, self.mdp.table.initial.cumsum))
 
     def _draw(self, cumulative: Array) -> int:
         return int(np.searchsorted(cumulative, self.np_random.random() * cumulative[-1], side="right"))

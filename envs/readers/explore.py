@@ -151,8 +151,8 @@ class _Assumptions:
 
 class _Explorer(Search):
     def __init__(self, env: Numbered, chance: Chance, assumed: _Assumptions, check: Callable[[], None]) -> None:
-        super().__init__(env)
-        self.chance, self.assumed, self.check = chance, assumed, check
+        super().__init__(env, chance)
+        self.assumed, self.check = assumed, check
         self.first = self._snapshot()
         self.saved: dict[Hashable, Snapshot] = {}
         self.paths: dict[Hashable, _Path] = {}
@@ -195,9 +195,6 @@ class _Explorer(Search):
         if (key, action) in self.ways:
             _agreed([ways, self.ways[key, action]], self.hidden[key])
         return ways
-
-    def share_done(self) -> float:
-        return self.chance.share_done()
 
     def _once(self, saved: Snapshot, path: _Path | None, action: int | None) -> Callable[[], tuple[Hashable, Any]]:
         """One action from there, or `reset`."""

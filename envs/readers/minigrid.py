@@ -8,7 +8,7 @@ from pgtorch.envs.readers.numbered import Numbered
 from pgtorch.envs.readers.search import Outcome, Search
 from pgtorch.envs.readers.toy_text import Env, NoModel
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.sampling.chance import Ways
+from pgtorch.sampling.chance import Chance, Ways
 
 NOTE = (
     "Minigrid's layout is fixed to that of seed {seed}. Success pays 1, not Minigrid's reward, which shrinks "
@@ -63,7 +63,7 @@ class NumberedMinigrid(Numbered):
     def explore(self) -> TabularMDP:
         if hasattr(self.world, "instrs"):
             raise NoModel("a BabyAI mission keeps its progress outside the grid, where exploring cannot see it.")
-        search = _Search(self)
+        search = _Search(self, Chance())
         search.run()
         return search.mdp()
 

@@ -41,10 +41,6 @@ class Model(NamedTuple):
     note: str = ""  # why there is no MDP, or how it differs from the environment
 
 
-class _SetAside(Exception):
-    """Why a published table is not used."""
-
-
 def model_of(env: Env, name: str, seed: int = 0, initial: Any = None) -> Model:
     """With `initial`, a table need not say where episodes start."""
     layer: Any = env
@@ -74,9 +70,10 @@ def _read(env: Env, seed: int, initial: Any) -> Model:
         return Model(mdp, numbered)
     if not minigrid.is_minigrid(env):
         try:
-            return _published(env, initial) or _explored(env)
-        except _SetAside as mismatch:  # its `step` has the last word
+            model = _published(env, initial)
+        except Mismatch as mismatch:  # its `step` has the last word
             return _explored(env)._replace(note=f"The environment was explored, since {mismatch}")
+        return model or _explored(env)
     if isinstance(env, gymnasium.Wrapper):
         raise NoModel(
             f"the wrapper {type(env).__name__} may change what the Minigrid world inside it does. "
@@ -88,7 +85,7 @@ def _read(env: Env, seed: int, initial: Any) -> Model:
 
 
 def _published(env: Env, initial: Any) -> Model | None:
-    """By its table or its matrices, if it has any. It raises `_SetAside` unless `step` and `reset` follow them."""
+    """By its table or its matrices, if it has any. It raises `Mismatch` unless `step` and `reset` follow them."""
     if "P" in dir(env) and (mdp := _if_readable(NoModel, read_table, env, initial)):
         model = Model(mdp)
     elif matrices := matrices_of(env.unwrapped):
@@ -100,12 +97,9 @@ def _published(env: Env, initial: Any) -> Model | None:
         model = Model(mdp, numbered, note)
     else:
         return None
-    try:
-        if not _is_gymnasiums(env) and (explored := _confirming(model.numbered or env)):
-            check_same(explored, mdp, initial is None)
-        verify(model.numbered or env, mdp, _UNLIKE, initial is None)
-    except Mismatch as mismatch:
-        raise _SetAside(mismatch) from None
+    if not _is_gymnasiums(env) and (explored := _confirming(model.numbered or env)):
+        check_same(explored, mdp, initial is None)
+    verify(model.numbered or env, mdp, _UNLIKE, initial is None)
     return model
 
 

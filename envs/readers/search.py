@@ -13,7 +13,7 @@ from gymnasium.spaces import Discrete
 from pgtorch.envs.readers.numbered import Numbered
 from pgtorch.envs.readers.toy_text import NoModel, discrete
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.sampling.chance import Ways
+from pgtorch.sampling.chance import Chance, Ways
 
 MAX_STATES = 50_000
 _MOST_SECONDS = 600
@@ -38,8 +38,8 @@ def _is_fractional(key: Hashable) -> bool:
 class Search(ABC):
     """A subclass sets the `start`, lists the ways of `step`, and calls `add` for each state that those come to."""
 
-    def __init__(self, env: Numbered) -> None:
-        self.env = env
+    def __init__(self, env: Numbered, chance: Chance) -> None:
+        self.env, self.chance = env, chance
         self.n_actions, self.first_action = discrete(env.action_space, "actions")
         self.masks: dict[Hashable, tuple[bool, ...]] = {}  # of each state that an episode can be in
         self.queue: deque[Hashable] = deque()
@@ -75,15 +75,11 @@ class Search(ABC):
             if 0.9 * len(self.masks) < outcomes < 1.2 * len(self.masks):
                 raise NoModel("its observations are continuous, so it has no finite set of states to explore.")
 
-    def share_done(self) -> float:
-        """Of the present step's ways."""
-        return 0.0
-
     def report(self) -> None:
         """Now and then show the progress, and give up if the states found so far would take too long."""
         if (now := time.monotonic()) < self._next_report:
             return
-        done = len(self.ways) + (self.share_done() if self._stepping_since else 0)
+        done = len(self.ways) + (self.chance.share_done() if self._stepping_since else 0)
         spent = self._spent + now - (self._stepping_since or now) if done or self._stepping_since else 0.0
         if self._stepping_since and spent < _FIRST_REPORT / 2:  # too short a time to judge by, as after a slow `reset`
             return

@@ -55,6 +55,12 @@ class _StandIn:
         while left:
             yield left.pop(self._randbelow(len(left)))
 
+    def _shuffle(self, x: Any, axis: int = 0) -> None:
+        items = x.swapaxes(0, axis) if axis else x
+        before = items.copy()
+        for place, index in enumerate(self._order(len(items))):
+            items[place] = before[index]
+
     def _binomial(self, n: int, p: float) -> int:
         if n <= 1000 or p in (0, 1):
             return self._chance.pick([math.comb(n, k) * p**k * (1 - p) ** (n - k) for k in range(n + 1)])
@@ -240,12 +246,6 @@ class NumpyStandIn(_StandIn):
             return _Permutation(items, self._order(len(items)), self._chance)
         return items.take(np.fromiter(self._order(items.shape[axis]), int), axis)
 
-    def _shuffle(self, x: Any, axis: int = 0) -> None:
-        items = x.swapaxes(0, axis) if axis else x
-        before = items.copy()
-        for place, index in enumerate(self._order(len(items))):
-            items[place] = before[index]
-
 
 @functools.lru_cache(maxsize=256)
 def _poisson(mean: float) -> list[float]:
@@ -260,7 +260,7 @@ def _negative_binomial(successes: float, chance: float) -> list[float]:
 class PythonStandIn(_StandIn, random.Random):
     """Python's own methods do the rest, as they draw through `random` and `_randbelow`."""
 
-    _randbelow, gauss_next = _StandIn._randbelow, None
+    _randbelow, shuffle, gauss_next = _StandIn._randbelow, _StandIn._shuffle, None
 
     def __init__(self, chance: Chance) -> None:
         super().__init__(chance)
@@ -287,9 +287,6 @@ class PythonStandIn(_StandIn, random.Random):
             return super().sample(population, k, counts=counts)
         self._real.sample(population, k)
         return [population[place] for place in itertools.islice(self._order(len(population)), k)]
-
-    def shuffle(self, x: Any) -> None:
-        NumpyStandIn._shuffle(self, x)  # type: ignore[arg-type]
 
     def getstate(self) -> NoReturn:
         _refuse("getstate")

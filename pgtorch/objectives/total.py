@@ -112,9 +112,10 @@ class Total(Discounted):
                 usable = (mdp.table.probability > 0) & allowed.ravel()[mdp.pair]
                 leads_there = reach(mdp.n_states + 1, mdp.head[usable], mdp.state[usable], error.states)[:-1] >= 0
                 if (weighted & leads_there).any():
+                    before = reach(mdp.n_states + 1, mdp.state[usable], mdp.head[usable], np.flatnonzero(weighted))
                     raise InputError(
                         f"with gamma = 1 the best total reward is infinite: a policy can keep returning to state "
-                        f"{_first_reached(mdp, usable, weighted, error.states)} and gain each time, in reward or in "
+                        f"{error.states[before[error.states] >= 0][0]} and gain each time, in reward or in "
                         "any entropy bonus. Use gamma < 1, or the average reward."
                     ) from None
                 allowed[leads_there] = False
@@ -125,11 +126,6 @@ class _Unbounded(Exception):
 
     def __init__(self, is_endless: Array) -> None:
         self.states = np.flatnonzero(is_endless)
-
-
-def _first_reached(mdp: TabularMDP, usable: Array, weighted: Array, states: Array) -> int:
-    is_reached = reach(mdp.n_states + 1, mdp.state[usable], mdp.head[usable], np.flatnonzero(weighted)) >= 0
-    return int(states[is_reached[states]][0])
 
 
 @dataclass(frozen=True)
