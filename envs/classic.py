@@ -62,9 +62,8 @@ def dadashi(render_mode: str | None = None) -> TabularEnv:
     Start: uniform. Termination: none.
     """
     transitions = [[[0.7, 0.3], [0.99, 0.01]], [[0.2, 0.8], [0.99, 0.01]]]
-    return TabularEnv(
-        TabularMDP.from_arrays(transitions, [[-0.45, -0.1], [0.5, 0.5]], order="state-first"), render_mode
-    )
+    mdp = TabularMDP.from_arrays(transitions, [[-0.45, -0.1], [0.5, 0.5]], order="state-first")
+    return TabularEnv(mdp, render_mode)
 
 
 def chain(length: int = 10, n_actions: int = 4, render_mode: str | None = None) -> TabularEnv:

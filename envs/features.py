@@ -26,9 +26,8 @@ def state_features(mdp: TabularMDP | None, n_states: int, centred: bool = False)
     around = neighbours(mdp.grid)
     y, x = ((2 * place + 1) / side - 1 for place, side in zip(np.nonzero(cells != "#"), cells.shape, strict=True))
     met = np.append(cells[cells != "#"], "#")[around]
-    features = np.column_stack(
-        [np.ones_like(x), y, x, y * y, x * x, x * y, *(np.isin(met, list(kind)) for kind in ("#", "XH", "TG"))]
-    )
+    surroundings = (np.isin(met, list(kind)) for kind in ("#", "XH", "TG"))
+    features = np.column_stack([np.ones_like(x), y, x, y * y, x * x, x * y, *surroundings])
     return features - features.mean(0) if centred and len(features) > 1 else features
 
 

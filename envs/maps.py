@@ -15,7 +15,7 @@ from pgtorch.errors import InputError, check_number
 
 MAX_CELLS = 4_500_000
 CELLS = ".FS#XTGH"
-_MEANING = re.compile(r"([.FS#XTGH])([+-](?:\d+\.?\d*|\.\d+)(?:E[+-]?\d+)?)?")
+_MEANING = re.compile(r"#|[.FSXTGH]([+-](\d+\.?\d*|\.\d+)(E[+-]?\d+)?)?")
 _SPELT = {"space": " ", "empty": ""}
 _MOVING_AI = {"@": "#", "O": "#", "T": "#", "W": "#", "G": ".", "S": "."}
 
@@ -44,9 +44,7 @@ def read_legend(legend: Any) -> dict[str, str]:
         _SPELT.get(token, str(token)): str(meaning).strip().upper() for token, meaning in (legend or {}).items()
     }
     for token, meaning in meanings.items():
-        if (token, meaning) != (" ", "") and (
-            not _MEANING.fullmatch(meaning) or (meaning[0] == "#" and meaning != "#")
-        ):
+        if (token, meaning) != (" ", "") and not _MEANING.fullmatch(meaning):
             raise InputError(
                 f"the legend gives {token!r} the meaning {meaning!r}. Use one of "
                 f"{' '.join(CELLS)}, with a signed reward after it if you like, as in G+5. A wall has none."
@@ -123,10 +121,9 @@ def _after_size_lines(lines: dict[int, str], source: str, meanings: dict[str, st
         if not (match := re.fullmatch(r"\s*(\d{1,7})(?:[\s,;x×]+(\d{1,7}))?[\s,;]*", lines[number])):
             return None
         sizes += [int(size) for size in match.groups() if size]
+        below = {later: line for later, line in lines.items() if later > number}
         with suppress(InputError):
-            layout = _Reading(
-                {later: line for later, line in lines.items() if later > number}, source, meanings
-            ).layout()
+            layout = _Reading(below, source, meanings).layout()
             shape = [len(layout.rows), len(layout.rows[0])]
             if sizes in (shape, shape[::-1], shape[:1]):
                 return layout
@@ -252,12 +249,8 @@ class _Reading:
                 )
 
     def _refuse_tokens(self, rows: list[Sequence[str]], tokens: set[str], unknown: list[str]) -> None:
-        line, column, token = next(
-            (line, column, token)
-            for line, row in enumerate(rows)
-            for column, token in enumerate(row, 1)
-            if token in unknown
-        )
+        line = next(k for k, row in enumerate(rows) if not set(unknown).isdisjoint(row))
+        column, token = next(cell for cell in enumerate(rows[line], 1) if cell[1] in unknown)
         where = f"{self.source}, line {self.numbers[line]}"
         message = f"{where}: cell {column} is {token[:20]!r}, not one of {' '.join(CELLS)}."
         if line == 0 and len(rows) > 1 and not set(unknown) & set().union(*rows[1:]):

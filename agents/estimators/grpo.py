@@ -251,11 +251,10 @@ class GRPO:
         is_linear = is_ours(self.loss) and positive.equal(negative)
         slopes = [own.numpy() for own in (positive, *[negative] * (not is_linear), *[rest] * bool(rest.any()))]
         chances = batches.step_chances(acting).prod(-1).numpy()
-        groups = Groups(
-            Listed(scores, paths, chances, start, self.divide, pairs.numpy(), slopes, is_linear), self._rule
-        )
+        listed = Listed(scores, paths, chances, start, self.divide, pairs.numpy(), slopes, is_linear)
+        groups = Groups(listed, self._rule)
         count = self.groups * self.group_size
-        fits = is_ours(self.loss) or seen.has_that_form(self.loss, groups.advantages(), groups.episodes.label, count)
+        fits = is_ours(self.loss) or seen.has_that_form(self.loss, groups.advantages(), listed.label, count)
         return groups if fits else None
 
     def state_dict(self) -> dict[str, Any]:

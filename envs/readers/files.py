@@ -142,9 +142,8 @@ def _build(arrays: dict[str, Any]) -> TabularMDP:
     if "observations_json" in extras:
         mdp.observations = untagged(json.loads(extras["observations_json"].item()))
     if "terminal_states" in extras:
-        mdp._terminal = as_flags(
-            "terminal_states", shaped("terminal_states", extras["terminal_states"], (mdp.n_states,))
-        )
+        ends = shaped("terminal_states", extras["terminal_states"], (mdp.n_states,))
+        mdp._terminal = as_flags("terminal_states", ends)
     for kind, count in zip(_NAMES, mdp.mask.shape, strict=True):
         if kind in extras:
             if extras[kind].shape != (count,):

@@ -63,9 +63,8 @@ own_packages: ContextVar[frozenset[str]] = ContextVar("own_packages", default=fr
 
 def _is_library(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
-    return (
-        package in _LIBRARIES or _is_pythons(package) or (_is_installed(package) and package not in own_packages.get())
-    )
+    is_anothers = _is_installed(package) and package not in own_packages.get()
+    return package in _LIBRARIES or _is_pythons(package) or is_anothers
 
 
 def _is_pythons(module: str) -> bool:

@@ -25,11 +25,8 @@ def key_of(observation: Any) -> Hashable:
     if isinstance(observation, tuple | list):
         return tuple(map(key_of, observation))
     if isinstance(observation, np.ndarray):
-        entries = (
-            (observation.astype(float).round(_DIGITS) if observation.dtype.kind == "f" else observation)
-            .ravel()
-            .tolist()
-        )
+        rounded = observation.astype(float).round(_DIGITS) if observation.dtype.kind == "f" else observation
+        entries = rounded.ravel().tolist()
         entries = list(map(key_of, entries)) if observation.dtype.hasobject else entries
         return tuple(entries) if observation.ndim else entries[0]
     return round(float(observation), _DIGITS) if isinstance(observation, float | np.floating) else observation

@@ -247,9 +247,8 @@ def _by_entry(array: Node) -> Members:
 def _can_hide_by_entry(node: Node) -> bool:
     hidden = [own for own in node.members.values() if type(own) is Options or is_unknown(own)]
     ways = math.prod(len(own) for own in hidden if type(own) is Options)
-    return (node.form in (SEQUENCE, TUPLE, DICT) or type(node.value) is np.ndarray) and max(
-        len(hidden), ways
-    ) <= _MOST_HIDDEN
+    has_entries = node.form in (SEQUENCE, TUPLE, DICT) or type(node.value) is np.ndarray
+    return has_entries and max(len(hidden), ways) <= _MOST_HIDDEN
 
 
 class Baseline(Snapshot):

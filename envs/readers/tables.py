@@ -36,6 +36,7 @@ _RESHAPING = {
 _ABOUT_ENDING = re.compile(
     r"done|termin|finish|final|absorb|continu|alive|(?<![a-z])(end|ending|over|stop|last|term)\b"
 )
+_SHARE = re.compile(r"0?[.,]\d+|[01]([.,]0*)?|\d+(\.\d+)?%|\d+/\d+")
 _COLUMNS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "t"), 1.0) | dict.fromkeys(
     ("", "0", "0.0", "false", "no", "n", "f"), 0.0
@@ -71,9 +72,8 @@ def check_not_headerless(text: str, source: str) -> None:
     """Refuse rows of transitions with no header, which would be read as a map."""
     rows = [re.split(r"\s*[,;\t]\s*", line.strip()) for line in text[:20_000].splitlines()[:20] if line.strip()]
     if rows and all(len(row) in (4, 5, 6) for row in rows):
-        are_numbers = [
-            all(re.fullmatch(r"[-+\d.e/%]*\d%?", cell) for cell in column) for column in zip(*rows, strict=False)
-        ]
+        columns = zip(*rows, strict=False)
+        are_numbers = [all(re.fullmatch(r"[-+\d.e/%]*\d%?", cell) for cell in column) for column in columns]
         has_words = all(re.search(r"[^\W\d]{2}", row[0]) for row in rows)
         has_shares = any(re.fullmatch(r"0?\.\d*[1-9]\d*", cell) for row in rows for cell in row[2:])
         if any(are_numbers[2:]) and (has_words or has_shares):
@@ -152,12 +152,8 @@ class Table:
     def _check_unweighted(self) -> None:
         """Rows are counted only if no column that is not known may hold their probabilities or counts."""
         for title, cells in self.others:
-            has_shares = all(
-                re.fullmatch(r"0?[.,]\d+|[01]([.,]0*)?|\d+(\.\d+)?%|\d+/\d+", cell.strip()) for cell in cells
-            )
-            if re.search(r"prob|count|freq|weight|likel|^n$", title.lower()) or (
-                has_shares and set(cells) - {"0", "1"}
-            ):
+            has_shares = all(_SHARE.fullmatch(cell.strip()) for cell in cells) and set(cells) - {"0", "1"}
+            if has_shares or re.search(r"prob|count|freq|weight|likel|^n$", title.lower()):
                 raise InputError(
                     f"{self.source} has no column for the probability, but {title!r} may hold that. If so, name it "
                     "probability. If each row is one observed transition, remove it."

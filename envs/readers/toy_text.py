@@ -104,9 +104,8 @@ def mdp_of_table(table: Any, shape: tuple[int, int], firsts: tuple[int, int], in
 def read_table(env: Env, initial: Any) -> TabularMDP:
     n_states, first_state = discrete(env.observation_space, "observations")
     n_actions, first_action = discrete(env.action_space, "actions")
-    mdp = mdp_of_table(
-        env.get_wrapper_attr("P"), (n_states, n_actions), (first_state, first_action), start_of(env, initial)
-    )
+    start = start_of(env, initial)
+    mdp = mdp_of_table(env.get_wrapper_attr("P"), (n_states, n_actions), (first_state, first_action), start)
     mdp.observations = first_state + np.arange(n_states)
     mdp.grid = _grid(env.unwrapped, mdp)
     return mdp

@@ -80,9 +80,8 @@ class Listed(Episodes):
             rows, pairs = np.repeat(np.arange(len(some)), self.pairs.shape[1]), self.pairs[some].ravel()
             slopes = (np.ravel(own[some] * self.scale[some, None]) for own in self.slopes)
             x = np.stack([scores.sums(own, pairs, rows, len(some)) for own in slopes])
-            collect = csr_array(
-                (self.chances[some], (self.label[some], np.arange(len(some)))), (len(self.chance), len(some))
-            )
+            places = self.label[some], np.arange(len(some))
+            collect = csr_array((self.chances[some], places), (len(self.chance), len(some)))
             by_class += np.stack([collect @ own for own in x])
             products += (np.einsum("jnp,knp->jkn", x, x).reshape(kinds**2, -1) @ collect.T).reshape(products.shape)
         return by_class, products
@@ -125,9 +124,8 @@ class Merged(Episodes):
                 values[layer.ends] = at_the_end[self._first_end[t] : self._first_end[t + 1]]
                 later = self.flows[t] * values[layer.target]
                 pairs = self.pair[layer.outcome]
-                credit += np.bincount(
-                    pairs, self.masses[t][layer.source] * later * self._signals(t, pairs)[kind], pi.size
-                )
+                by_link = self.masses[t][layer.source] * later * self._signals(t, pairs)[kind]
+                credit += np.bincount(pairs, by_link, pi.size)
                 values = np.bincount(layer.source, later, len(self.masses[t]))
         return credit
 
@@ -139,10 +137,8 @@ class Merged(Episodes):
         check_work(20 * max(len(self.chance), *(layer.size for layer in layers)) * scores.pi.size)
         kinds = 1 + (self.pull is not None)
         sums, squares = np.zeros((kinds, len(self.start), scores.size)), np.zeros((kinds, kinds, len(self.start)))
-        by_class, products = (
-            np.zeros((kinds, len(self.chance), scores.size)),
-            np.zeros((kinds, kinds, len(self.chance))),
-        )
+        by_class = np.zeros((kinds, len(self.chance), scores.size))
+        products = np.zeros((kinds, kinds, len(self.chance)))
         for t, layer in enumerate(layers):
             source, target, flows, pairs = layer.source, layer.target, self.flows[t], self.pair[layer.outcome]
             signals, mass = self._signals(t, pairs), self.masses[t][source]

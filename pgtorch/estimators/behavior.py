@@ -99,10 +99,8 @@ def acting_for(behavior: Acting, mdp: Sized, pi: Tensor) -> Tensor:
         raise InputError("behavior must be probabilities or a function of pi. Call it first, as in `Behavior()`.")
     given = allowed / allowed.sum(-1, keepdims=True) if isinstance(behavior, str) else behavior
     mu = as_tensor(behavior(pi.detach()) if callable(behavior) else given, "behavior").detach()
-    fits = mu.ndim <= pi.ndim and all(
-        own in (1, size) for own, size in zip(mu.shape[::-1], pi.shape[::-1], strict=False)
-    )
-    if not fits or mu.shape[-2:] != pi.shape[-2:]:
+    sizes = zip(mu.shape[::-1], pi.shape[::-1], strict=False)
+    if mu.shape[-2:] != pi.shape[-2:] or mu.ndim > pi.ndim or any(own not in (1, size) for own, size in sizes):
         raise InputError(f"behavior must have the shape of pi, {list(pi.shape)}, not {list(mu.shape)}.")
     rows = checked(mdp, mu, "behavior").cpu().reshape(mu.shape)
     return (rows / rows.sum(-1, True)).expand(pi.shape)

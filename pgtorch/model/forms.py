@@ -28,10 +28,8 @@ class Entries(NamedTuple):
 
 def _stacked(matrices: Any) -> Any:
     """A sparse matrix for each action as one, action first; None for anything else."""
-    is_list = isinstance(matrices, list | tuple) or (
-        isinstance(matrices, np.ndarray) and matrices.dtype == object and matrices.ndim == 1
-    )
-    if not is_list or not any(map(scipy.sparse.issparse, matrices)):
+    is_row = isinstance(matrices, np.ndarray) and matrices.dtype == object and matrices.ndim == 1
+    if not (is_row or isinstance(matrices, list | tuple)) or not any(map(scipy.sparse.issparse, matrices)):
         return None
     shapes = {np.shape(matrix) for matrix in matrices}
     if len(shapes) > 1 or len(shape := shapes.pop()) != 2 or shape[0] != shape[1]:

@@ -57,9 +57,8 @@ class Penalty:
     def check(self, mdp: Any, pi: Tensor) -> None:
         """Refuse a policy whose KL is infinite."""
         if counts(self.weight) and self.reference is not None and (ruled_out := self.table(mdp) == 0).any():
-            taken = as_policy(mdp, pi).detach().cpu().double() * torch.from_numpy(
-                ruled_out & getattr(mdp, "mask", True)
-            )
+            is_infinite = torch.from_numpy(ruled_out & getattr(mdp, "mask", True))
+            taken = as_policy(mdp, pi).detach().cpu().double() * is_infinite
             guard(_check_none_taken, lambda: Kernel(is_not_zero), taken)
 
     def applied(self, mdp: TabularMDP, pi: Tensor | None = None) -> TabularMDP:

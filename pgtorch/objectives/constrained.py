@@ -65,9 +65,8 @@ class Search:
     def _best_against(self, prices: Array) -> _Vertex:
         metric: Any = self.metric
         if self.is_total:  # every signal must count a little, or a policy might pay it for ever
-            prices = np.maximum(
-                prices, 1e-12 * (prices * unit_of(self.signals, (1, 2))).max() / unit_of(self.signals, (1, 2))
-            )
+            units = unit_of(self.signals, (1, 2))
+            prices = np.maximum(prices, 1e-12 * (prices * units).max() / units)
         if self.returns.final_values is not None:  # they are rewards
             metric = replace(metric, final_values=prices[0] * as_array("final_values", self.returns.final_values))
         try:

@@ -71,10 +71,8 @@ class Discounted(Criterion):
 
     def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         policies = checked(mdp, pi)
-        found = fast.advantages(
-            fast.Task(mdp, route_for(mdp, self.gamma, policies, self.entropy), self.gamma, self.entropy), policies
-        )
-        if found is None:
+        task = fast.Task(mdp, route_for(mdp, self.gamma, policies, self.entropy), self.gamma, self.entropy)
+        if (found := fast.advantages(task, policies)) is None:
             chain = self.chain(mdp, policies)
             chain.check_defined(torch.as_tensor(fixed_weights(mdp, self.weights, pi.shape[:-2])))
             found = chain.advantages()

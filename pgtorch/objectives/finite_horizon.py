@@ -70,10 +70,8 @@ class TimeLimited:
     def _backwards(self, mdp: TabularMDP, pi: Tensor, final: Array | Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """q_t and v_t, from the last step to the first."""
         pi, probability = normalised(mdp, pi, mdp.tensors()[0].to(pi.device))
-        bonuses = (
-            entropy_bonus(mdp, self.entropy, pi) if counts(self.entropy) else pi.new_zeros(1, self._tables, 1)
-        ).unbind(1)
-        tables = pi.unbind(1)
+        bonus = entropy_bonus(mdp, self.entropy, pi) if counts(self.entropy) else pi.new_zeros(1, self._tables, 1)
+        tables, bonuses = pi.unbind(1), bonus.unbind(1)
         back_up = self._backup(mdp, probability)
         values = torch.as_tensor(final, device=pi.device).double().expand(len(pi), -1)
         for t in reversed(range(self.time_limit)):
@@ -89,9 +87,8 @@ class TimeLimited:
         def back_up(values: Tensor) -> Tensor:
             restart = values @ initial[:, None] if mdp.restarts else values.new_zeros(len(values), 1)
             following = take(torch.cat([values, restart], -1), mdp.head)
-            return scatter_sum(probability * (reward + self.gamma * following), mdp.pair, mdp.mask.size).view(
-                -1, *mdp.mask.shape
-            )
+            q = scatter_sum(probability * (reward + self.gamma * following), mdp.pair, mdp.mask.size)
+            return q.view(-1, *mdp.mask.shape)
 
         return back_up
 

@@ -82,9 +82,8 @@ class LongRun(Criterion):
 
     def advantages(self, mdp: TabularMDP, pi: Tensor) -> Tensor:
         policies = checked(mdp, pi)
-        task = fast.Task(
-            mdp.continuing(), route_for(mdp, 1.0, policies, self.entropy, long_run=True), 1.0, self.entropy, True
-        )
+        route = route_for(mdp, 1.0, policies, self.entropy, long_run=True)
+        task = fast.Task(mdp.continuing(), route, 1.0, self.entropy, long_run=True)
         if (found := fast.advantages(task, policies)) is not None:
             return with_own_bonus(mdp, self.entropy, pi, found)
         chain = self.chain(mdp, policies)

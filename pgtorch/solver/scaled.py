@@ -50,9 +50,8 @@ class Scaled:
         if self.exponent is None or other.exponent is None:
             return Scaled(self.mantissa + other.mantissa)
         top = torch.maximum(self.exponent, other.exponent)
-        return Scaled(
-            self.mantissa * (self.exponent - top).exp2() + other.mantissa * (other.exponent - top).exp2(), top
-        )
+        total = self.mantissa * (self.exponent - top).exp2() + other.mantissa * (other.exponent - top).exp2()
+        return Scaled(total, top)
 
     def __mul__(self, other: "Scaled") -> "Scaled":
         plain = self.exponent is None or other.exponent is None
