@@ -23,6 +23,7 @@ from pgtorch.estimators.protocol import Estimator, estimate, exact
 from pgtorch.model.arrays import as_array, shaped
 from pgtorch.model.checks import in_form_of
 from pgtorch.model.mdp import TabularMDP
+from pgtorch.model.policies import trainable
 from pgtorch.model.scale import norm, unit_of
 from pgtorch.objectives.protocol import Objective, check_objective, is_timed
 from pgtorch.sampling.global_chance import seeded_globals
@@ -108,8 +109,11 @@ def rounding_in(objective: Callable[[Tensor], Tensor], pi: Tensor, truth: Array,
 class _Calls:
     """Calls of an estimator at one policy, each of which gives a gradient by the logits."""
 
-    def __init__(self, estimator: Estimator, mdp: TabularMDP, pi: Tensor, metric: Objective) -> None:
-        self.estimator, self.mdp, self.pi, self.metric = as_it_stands(estimator), mdp, pi, metric
+    def __init__(
+        self, estimator: Estimator, mdp: TabularMDP, pi: Tensor, metric: Objective, parameters: Sequence[Tensor]
+    ) -> None:
+        self.estimator, self.parameters = as_it_stands(estimator, parameters), parameters
+        self.mdp, self.pi, self.metric = mdp, pi, metric
         self.forget()
 
     def forget(self) -> None:
@@ -125,7 +129,9 @@ class _Calls:
     def gradient(self, generator: torch.Generator, pi: Tensor | None = None) -> Array:
         leaf = (self.pi if pi is None else pi).detach().requires_grad_()
         found = estimate(self.estimator, self.mdp, leaf, self.metric, generator)
-        (by_pi,) = torch.autograd.grad(found.objective.sum(), leaf)
+        by_pi, *direct = torch.autograd.grad(found.objective.sum(), [leaf, *self.parameters], materialize_grads=True)
+        if any(part.any() for part in direct):
+            raise InputError("the estimator uses the policy's parameters other than by `pi`. Use `estimator_moments`.")
         by_logits = through_softmax(leaf.detach(), by_pi).cpu().double().numpy()
         if not np.isfinite(by_logits).all():
             is_log_of_zero = ((leaf == 0) & ~by_pi.isfinite()).flatten()
@@ -218,6 +224,7 @@ def check_estimator(
     """
     scores = scores_of(mdp, pi, is_timed(metric))
     given, by_parameters = scores.given.detach(), isinstance(scores, ModuleScores)
+    parameters = trainable(pi) if isinstance(pi, nn.Module) else []
     half = check_count("samples", samples, 20) // 2
     pi = (scores.table.float() if given.is_mps else scores.table).to(given.device)
     confidence = check_number("confidence", confidence, 0.5, 1)
@@ -232,7 +239,7 @@ def check_estimator(
     length = norm(truth) if norm(truth) > rounding else 0.0
     unit = truth / (length or math.inf)
 
-    calls = _Calls(estimator, mdp, pi, metric)
+    calls = _Calls(estimator, mdp, pi, metric, parameters)
     first, played = calls.seeded()
     total, largest, sizes, across = np.zeros(truth.shape), np.zeros(truth.shape), np.zeros(2 * half), np.zeros(2 * half)
     varies = False

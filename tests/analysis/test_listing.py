@@ -128,6 +128,8 @@ def test_what_vmap_would_get_wrong_is_looped_over():
     truth = pg.reinforce_moments(mdp, pi, pg.AverageValue(0.9)).mean
     for estimator in (decayed, partial(decayed, policy=policy)):  # the second is copied for each call
         close(pg.estimator_moments(estimator, mdp, policy, TOTAL).mean, truth - policy.logits)
+        with pytest.raises(pg.InputError, match="other than by `pi`"):  # samples would miss that term
+            pg.check_estimator(estimator, mdp, policy, TOTAL)
     close(pg.estimator_moments(hiding, mdp, pi, TOTAL).mean, 2 * truth)
 
 
