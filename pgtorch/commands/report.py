@@ -107,8 +107,7 @@ def _advice(settings: Settings, gaps: Array, best: float) -> list[str]:
 
 
 def status(progress: Progress) -> str:
-    if not (rows := progress.rows()):
-        return ""
+    rows = progress.rows()
     objective = rows[0]["objective"]
     formats = {"estimate": ".6g"} if objective is None else {"objective": _digits(objective), "gap": ".3g"}
     shown = {name: form for name, form in formats.items() if rows[0][name] is not None}

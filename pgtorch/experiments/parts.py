@@ -153,10 +153,6 @@ def _grpo(settings: Settings, world: World, **kwargs: Any) -> GRPO:
     return replace(estimator, groups=settings.episodes // estimator.group_size)
 
 
-def _rloo(settings: Settings, world: World, **kwargs: Any) -> GRPO:
-    return _grpo(settings, world, **RLOO | kwargs)
-
-
 def _ppo_defaults(policy: nn.Module, metric: Objective, is_exact: bool) -> dict[str, Any]:
     return {"lr": 0.02 if is_table(policy) else 0.001 if isinstance(policy, MLPPolicy) else 0.01}
 
@@ -198,7 +194,7 @@ PARTS: dict[str, dict[str, Part]] = {
         "reinforce": Part(_reinforce, Reinforce, audit="variants"),
         "actor-critic": Part(_actor_critic, ActorCritic, audit="lambdas", takes=("behavior",)),
         "grpo": Part(_grpo, GRPO, audit="groups", gives_advantages=False, takes=("loss", "behavior")),
-        "rloo": Part(_rloo, GRPO, audit="groups", gives_advantages=False, takes=("loss", "behavior")),
+        "rloo": Part(partial(_grpo, **RLOO), GRPO, audit="groups", gives_advantages=False, takes=("loss", "behavior")),
     },
     "optimizer": {
         "adam": Part(_adam, torch.optim.Adam, defaults=adam_defaults, can_stall=True),

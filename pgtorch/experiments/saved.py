@@ -16,17 +16,7 @@ from pgtorch.envs.readers.sources import World, is_file
 from pgtorch.errors import InputError, printable
 from pgtorch.experiments.parts import build, named_world, part_of
 from pgtorch.experiments.records import checkpoint
-from pgtorch.experiments.records.folder import (
-    CHECKPOINT,
-    OBSERVATIONS,
-    WORLD,
-    another_world,
-    read_config,
-    read_metrics,
-    read_observations,
-    read_summary,
-    read_world,
-)
+from pgtorch.experiments.records import folder as files
 from pgtorch.experiments.settings import Settings
 from pgtorch.model.mdp import TabularMDP
 from pgtorch.model.policies import FixedPolicy
@@ -89,18 +79,18 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         Run(world.npz: reward by external and external, seed 0, finished, objective 0.75, gap 1.25)
     """
     path = Path(folder)
-    config = read_config(path)
-    world = read_world(path)
+    config = files.read_config(path)
+    world = files.read_world(path)
     policy: nn.Module | None = None
-    if (path / CHECKPOINT).exists():
-        saved = checkpoint.load(path / CHECKPOINT)
+    if (path / files.CHECKPOINT).exists():
+        saved = checkpoint.load(path / files.CHECKPOINT)
         if world is not None and saved.get("world") not in (None, world.fingerprint()):
-            raise another_world(path)
+            raise files.another_world(path)
         policy = stored_policy(saved, Settings().changed(saved["settings"]))
-    observations: Any = read_observations(path)
+    observations: Any = files.read_observations(path)
     if observations is None and policy is not None:
         observations = np.arange(policy().shape[-2]) if world is None else world.observations
-    return Run(config, world, policy, read_metrics(path), read_summary(path), observations)
+    return Run(config, world, policy, files.read_metrics(path), files.read_summary(path), observations)
 
 
 def stored_policy(saved: dict[str, Any], settings: Settings) -> nn.Module:
@@ -117,29 +107,29 @@ def trained_policy(folder: Path) -> tuple[Run, torch.Tensor]:
     """A run that has a policy, and its `pi`."""
     run = load_run(folder)
     if run.policy is None:
-        cause = "was recorded minimally" if run.config.record == "minimal" else f"has no {CHECKPOINT}"
+        cause = "was recorded minimally" if run.config.record == "minimal" else f"has no {files.CHECKPOINT}"
         raise InputError(f"{folder} {cause}, so it holds no policy.")
     return run, run.policy().detach().double()
 
 
 def world_of(folder: Path, settings: Settings, real: bool) -> World:
     """The world that a run was trained in. Only if it must be `real`, or has no model, is its environment made."""
-    mdp = read_world(folder)
+    mdp = files.read_world(folder)
     if mdp is not None and (is_file(settings.env) or not real):
-        note = (read_summary(folder) or {}).get("note", "")
+        note = (files.read_summary(folder) or {}).get("note", "")
         return replace(World.of(mdp, settings.env_kwargs), note=note)
     if mdp is None and is_file(settings.env):
-        raise InputError(f"{folder} has no {WORLD}, and {settings.env} may have changed since the run began.")
+        raise InputError(f"{folder} has no {files.WORLD}, and {settings.env} may have changed since the run began.")
     world = named_world(settings)
-    shown = read_observations(folder)
+    shown = files.read_observations(folder)
     if shown and observation_labels(shown) != observation_labels(world.observations or []):
-        raise InputError(f"the states of {settings.env} are no longer those in {folder / OBSERVATIONS}.")
+        raise InputError(f"the states of {settings.env} are no longer those in {folder / files.OBSERVATIONS}.")
     if mdp is None:
         return world
     if world.mdp is None or not same_world(mdp, world.mdp):
         raise InputError(
-            f"the model in {folder / WORLD} is wrong for {settings.env}, or that is no longer the world that the run "
-            f"was trained in. {world.note}".rstrip()
+            f"the model in {folder / files.WORLD} is wrong for {settings.env}, or that is no longer the world "
+            f"that the run was trained in. {world.note}".rstrip()
         )
     return replace(world, mdp=mdp)
 

@@ -28,7 +28,7 @@ class RunWriter:
 
     def __init__(self, path: Path, settings: Settings, world: World, first_update: int = 0) -> None:
         self.path, self.settings, self.world = path, settings, world
-        self.code = code_digest(settings)
+        self._identity = {"world": fingerprint(world), "code": code_digest(settings)}
         self.metrics = folder.MetricsFile(path, first_update)
         self.dashboard = None
         if settings.record == "full":
@@ -70,8 +70,8 @@ class RunWriter:
         """The logs go first, so that they always reach at least as far as the checkpoint."""
         self.flush()
         if self.dashboard:
-            about = {"updates": updates, "settings": self.settings.stored(), "world": fingerprint(self.world)}
-            publish(self.path / folder.CHECKPOINT, checkpoint.encode(about | {"code": self.code} | state))
+            about = {"updates": updates, "settings": self.settings.stored()} | self._identity
+            publish(self.path / folder.CHECKPOINT, checkpoint.encode(about | state))
 
     def finish(self, pi: Tensor, best: float | None, metric: Objective) -> None:
         """End the run at the row last logged, which is about `pi`."""
@@ -82,8 +82,7 @@ class RunWriter:
         self.flush()
         results = {"updates": row["update"], "env_steps": row["env_steps"], "objective": row["objective"]}
         results |= {"optimum": best, "gap": row["gap"]}
-        extras = {"estimate": row.get("estimate"), "note": self.world.note or None, "world": fingerprint(self.world)}
-        extras["code"] = self.code
+        extras = {"estimate": row.get("estimate"), "note": self.world.note or None} | self._identity
         if self.world.mdp is not None and knows(metric, "returns"):
             extras["route"] = str(returns_of(metric).route(self.world.mdp))
         folder.write_summary(self.path, results | {key: value for key, value in extras.items() if value is not None})

@@ -75,16 +75,15 @@ class Dashboard:
     """One leg of a run, from `first_update` on. It tells TensorBoard to drop what earlier legs logged from there."""
 
     def __init__(self, folder: Path, settings: Settings, first_update: int, note: str) -> None:
-        earlier = sorted(folder.glob("events.out.tfevents.*"))
+        earlier = [path.name.split(".")[3] for path in folder.glob("events.out.tfevents.*")]
         # Files are read in the order of their names, whatever the clock has done since the last leg.
-        second = max(
-            [int(time.time()), *(int(p.name.split(".")[3]) for p in earlier if p.name.split(".")[3].isdigit())]
-        )
+        second = max([int(time.time()), *map(int, filter(str.isdigit, earlier))])
         self._path = folder / f"events.out.tfevents.{second}.pgtorch.{len(earlier):04}"
         self._pending = bytearray()
         self._add(first_update, file_version="brain.Event:2")
         self._add(first_update, session_log=SessionLog(status=SessionLog.START))
-        values = {name: _scalar(getattr(settings, name)) for name in Settings.__dataclass_fields__}
+        values = vars(settings)  # a hyperparameter is a number or a short text
+        values = values | {k: json.dumps(v, default=str)[:500] for k, v in values.items() if isinstance(v, dict)}
         start, self._end = _hparams(values)
         # Text is shown as Markdown, and indenting makes it code, whatever a user's map or path holds.
         lines = "\n".join(
@@ -129,8 +128,3 @@ def _hparams(values: dict[str, Any]) -> tuple[Summary, Summary]:
     lasting = {name: value for name, value in values.items() if name != "updates"} | {"weights": str(values["weights"])}
     _, row, end = summary.hparams({name: value for name, value in lasting.items() if value is not None}, {})
     return row, end
-
-
-def _scalar(value: Any) -> Any:
-    """A hyperparameter is a number or a short text."""
-    return json.dumps(value, default=str)[:500] if isinstance(value, dict) else value
