@@ -68,8 +68,9 @@ def clipped(
     These are PPO, DAPO and, by the level "geometric", GSPO.
     """
     _check_bounds(low, high)
-    w = (_log_ratio(log_probs, old_log_probs, mask, level) + (log_probs - log_probs.detach())).exp()  # ∇w = w ∇log π
-    return -advantages * torch.where(advantages > 0, w.clamp(max=high), w.clamp(min=low))
+    w = _log_ratio(log_probs, old_log_probs, mask, level).exp()  # which may overflow
+    bounded = torch.where(advantages >= 0, w.clamp(max=high), w.clamp(min=low))
+    return -advantages * bounded * (log_probs - log_probs.detach()).where(bounded == w, 0).exp()  # ∇w = w ∇log π
 
 
 def _log_ratio(log_probs: Tensor, old_log_probs: Tensor, mask: Tensor, level: Level) -> Tensor:

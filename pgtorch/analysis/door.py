@@ -77,6 +77,8 @@ def _by_vmap(listing: Listing, given: Tensor, scores: TableScores) -> tuple[Tens
             return scores.coordinates(by_logits.flatten(1))
         raise NotMappable
 
+    if scores.moves_sums:  # which a gradient by the logits does not show
+        raise NotMappable
     mean, variance = _mean_and_variance(mapped(listing, given, each=True), in_coordinates)
     return scores.gradient(mean.reshape(scores.pi.shape).numpy()), variance
 

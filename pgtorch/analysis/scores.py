@@ -34,7 +34,12 @@ def _by_row_and_pair(weights: Array, pairs: Array, rows: Array, n_rows: int, n_p
 
 
 class TableScores:
-    """ψ(s, a) is e(a) − π(·|s) in the row of s. `pi` has the rows of the `table`, and vectors have `size` entries."""
+    """ψ(s, a) is e(a) − π(·|s) in the row of s. `pi` has the rows of the `table`, and vectors have `size` entries.
+
+    Where π is 0, ψ is 0, as it is in a sampled gradient.
+    """
+
+    moves_sums = False  # whether the parameters can change the sum of a row, as they can if they are π itself
 
     def __init__(self, mdp: TabularMDP, given: Tensor, timed: bool) -> None:
         self.given = as_policy(mdp, given)
@@ -71,6 +76,7 @@ class TableScores:
 
     def sums(self, weights: Array, pairs: Array, rows: Array, count: int) -> Array:
         """Σ weight · ψ(pair) for each of `count` rows, [count, size]."""
+        weights = weights * (self.pi.take(pairs) > 0)
         by_pair = _by_row_and_pair(weights, pairs, rows, count, self.pi.size).reshape(-1, self.pi.shape[1])
         others = _of_others(by_pair).reshape(count, *self.pi.shape)
         return np.reshape(by_pair.reshape(others.shape) * _of_others(self.pi) - others * self.pi, (count, -1))
@@ -78,12 +84,12 @@ class TableScores:
     def dot(self, vectors: Array, pairs: Array, rows: Array) -> Array:
         """ψ(pair) · vectors[row] for each of these pairs and rows."""
         means = np.einsum("tsa,sa->ts", vectors.reshape(-1, *self.pi.shape), self.pi)
-        return np.asarray(vectors[rows, pairs] - means[rows, pairs // self.pi.shape[1]])
+        return np.where(self.pi.take(pairs) > 0, vectors[rows, pairs] - means[rows, pairs // self.pi.shape[1]], 0)
 
     @cached_property
     def squares(self) -> Array:
         """‖ψ‖² for each pair, with no 1 − π to cancel."""
-        return np.ravel(_of_others(self.pi) ** 2 + _of_others(self.pi**2))
+        return np.ravel((_of_others(self.pi) ** 2 + _of_others(self.pi**2)) * (self.pi > 0))
 
 
 class ModuleScores(TableScores):
@@ -97,6 +103,14 @@ class ModuleScores(TableScores):
         self.shape = joined(self.parameters).shape
         self.size = min(self.shape.numel(), self.pi.size)
         self.work = self.size * self.pi.size
+        probe = torch.from_numpy(np.random.default_rng(0).uniform(1, 2, self.pi.shape))  # so that no slopes cancel
+        by_sums = self._pull_back(probe[:, :1].expand_as(probe))
+        self.moves_sums = bool(by_sums.abs().max() > torch.finfo(self.given.dtype).eps ** 0.5)
+        if self._pull_back(probe * torch.from_numpy(self.pi == 0)).norm() > 0:
+            raise InputError(
+                "the policy's parameters move a probability that is 0, so its score is infinite, and samples miss that "
+                "part of the gradient. For gradients by the logits of a table, pass `policy().detach()`."
+            )
 
     def _pull_back(self, by_pi: Tensor, batch: tuple[int, ...] = ()) -> Tensor:
         """Gradients by π as those by the parameters, [*batch, parameters]."""
@@ -128,6 +142,8 @@ class ModuleScores(TableScores):
             )
         slopes = torch.cat([self._pull_back(units, (len(units),)) for units in torch.eye(pairs).split(256)])
         scores = slopes.numpy() / np.where(self.pi > 0, self.pi, 1).reshape(-1, 1)
+        if self.moves_sums:  # each row of π is divided by its sum
+            scores -= slopes.view(*self.pi.shape, -1).sum(1).numpy().repeat(self.pi.shape[1], 0)
         if self.size == self.shape.numel():
             return scores, None
         basis, triangle = np.linalg.qr(scores.T)
@@ -164,4 +180,9 @@ def scores_of(mdp: TabularMDP, policy: Tensor | nn.Module, timed: bool = False) 
         return TableScores(mdp, policy, timed)
     if not trainable(policy):
         raise InputError("the policy has no parameters to take gradients by. Pass `policy()`.")
-    return TableScores(mdp, policy(), timed) if is_table(policy) else ModuleScores(mdp, policy, timed)
+    if is_table(policy) and isinstance(policy.logits, nn.Parameter):
+        softmax: list[Tensor] = []
+        with policy.register_forward_hook(lambda module, inputs, pi: softmax.append(pi), prepend=True):
+            if policy() is softmax[0]:  # or else a hook has put something in its place
+                return TableScores(mdp, softmax[0], timed)
+    return ModuleScores(mdp, policy, timed)

@@ -59,7 +59,7 @@ class Behavior:
         if self.top_k is not None:
             mu = _kept(mu, _is_likelier(mu).sum(-1) < self.top_k)
         if self.top_p is not None and self.top_p < 1:
-            mu = _kept(mu, (_is_likelier(mu) * mu[..., None, :]).sum(-1) < self.top_p - _ROUNDING)
+            mu = _kept(mu, (_is_likelier(mu) * mu[..., None, :]).sum(-1) < self.top_p * (1 - _ROUNDING))
         return mu
 
     def _stale(self, pi: Tensor) -> Tensor:

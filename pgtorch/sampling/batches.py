@@ -86,9 +86,9 @@ class Batches:
 
     def step_chances(self, pi: Tensor) -> Tensor:
         """π(a|s) p(outcome | s, a) at each step of each episode, and 1 in the padding."""
-        chances = pi.flatten()[self.pair] * self.outcomes.probability
-        totals = chances.new_zeros(self._n_states).index_add(0, self.outcomes.state, chances)
-        return pad(chances / totals[self.outcomes.state], (0, 1), value=1.0)[self.episodes]
+        totals = pi.new_zeros(pi.numel()).index_add(0, self.pair, self.outcomes.probability)
+        chances = (pi / pi.sum(-1, True)).flatten()[self.pair] * self.outcomes.probability / totals[self.pair]
+        return pad(chances, (0, 1), value=1.0)[self.episodes]
 
     def factors(self, batches: Tensor, pi: Tensor, start: Tensor) -> Tensor:
         """Those of the probability of each of these `batches`: one for each episode, and for each group's start."""
