@@ -90,17 +90,18 @@ class CompiledUpdate:
             with unrecorded():
                 _try_in_python(_source_of(self._rule), *(tensor[0].numpy().copy() for tensor in inputs))
             self._tried_on = table
-        logits, memory = primitive(
+        logits, *_, memory = primitive(
             functools.partial(_apply, self._rule), lambda: Kernel(_kernel_of(self._rule)), *inputs
         )
         policy.logits.copy_(logits.view_as(policy.logits))
         self.memory.copy_(memory)
 
     def _part(self, record: Record, name: str, shape: torch.Size) -> Tensor:
-        """Some cost a solve, and a user's objective may not have them. So what the rule does not read is NaN."""
+        """What the rule does not read is empty, as it may cost a solve. What it might, and there is none of, is NaN."""
+        if self._reads is not None and name not in self._reads:
+            return torch.zeros(*shape[:-1], 0, dtype=torch.float64)
         try:
-            if self._reads is None or name in self._reads:
-                return record.for_policy(name).cpu().double().reshape(shape)
+            return record.for_policy(name).cpu().double().reshape(shape)
         except InputError:
             if self._reads:
                 raise
@@ -117,23 +118,26 @@ def _source_of(rule: Any) -> Any:
     return getattr(rule, "py_func", rule)
 
 
-def _apply(rule: Any, update: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-    """The new logits and memory."""
+def _apply(rule: Any, update: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Copies of the logits and of the step's arrays, as the rule leaves them. It may write to any."""
     copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     for logits, *rest in zip(*(tensor.numpy() for tensor in copies), strict=True):
         rule(logits, Step(int(update), *rest))
-    return copies[0], copies[-1]
+    return tuple(copies)
 
 
 @functools.lru_cache(maxsize=64)
 def _kernel_of(rule: Any) -> Any:
     """`_apply` for a replay. If the rule raises, it declines, and `_apply` then raises the same."""
 
-    def kernel(update, old, pi, gradient, advantages, occupancy, old_memory, logits, memory):  # type: ignore[no-untyped-def]
-        for entry in range(old.size):
-            logits.flat[entry] = old.flat[entry]
+    def kernel(update, x0, x1, x2, x3, x4, x5, logits, pi, gradient, advantages, occupancy, memory):  # type: ignore[no-untyped-def]
+        for given, own in ((x0, logits), (x1, pi), (x2, gradient), (x3, advantages)):
+            for entry in range(own.size):
+                own.flat[entry] = given.flat[entry]
+        for entry in range(occupancy.size):
+            occupancy.flat[entry] = x4.flat[entry]
         for entry in range(memory.size):
-            memory.flat[entry] = old_memory.flat[entry]
+            memory.flat[entry] = x5.flat[entry]
         for k in range(len(logits)):
             try:
                 rule(logits[k], Step(int(update[0]), pi[k], gradient[k], advantages[k], occupancy[k], memory[k]))
@@ -149,8 +153,8 @@ def _fields_read(rule: Any) -> tuple[str, ...] | None:
     name = rule.__code__.co_varnames[1]
     fields = []
     for loading, following in itertools.pairwise(dis.get_instructions(rule)):
-        if name in (loading.argval if isinstance(loading.argval, tuple) else [loading.argval]):
-            if following.opname != "LOAD_ATTR":
+        if name in (loaded := loading.argval if isinstance(loading.argval, tuple) else [loading.argval]):
+            if following.opname != "LOAD_ATTR" or name in loaded[:-1]:
                 return None
             fields.append(following.argval)
     return tuple(fields)

@@ -7,7 +7,7 @@ import torch
 
 import pgtorch as pg
 
-from support import run
+from support import close, run
 
 
 def test_a_rule_that_does_not_compile_gets_its_line():
@@ -76,3 +76,16 @@ def rebinding(logits, step):
 def test_a_slip_that_numba_lets_pass_is_caught(rule, message, grid):
     with pytest.raises(ValueError, match=message):
         next(pg.ascend(grid, pg.SoftmaxPolicy(25, 5), pg.AverageValue(0.9), updates=1, update=pg.CompiledUpdate(rule)))
+
+
+@pytest.mark.kernels
+def test_a_rule_that_writes_to_the_steps_arrays_spoils_no_record(grid):
+    def rule(logits, step):
+        logits[0, 0] += step.gradient[0, 0]
+        step.pi[0, 0] = step.gradient[0, 0] = step.advantages[0, 0] = step.occupancy[0] = 7
+
+    parts = {"updates": 3, "update": pg.CompiledUpdate(rule)}
+    runs = [pg.ascend(grid, pg.SoftmaxPolicy(25, 5), pg.AverageValue(0.9), compile=c, **parts) for c in (True, False)]
+    for replayed, eager in zip(*map(list, runs), strict=True):
+        for name in ("pi", "gradient", "advantages", "occupancy"):
+            close(getattr(replayed, name), getattr(eager, name))
