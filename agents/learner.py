@@ -44,14 +44,14 @@ def held_by(update: Update | None) -> list[Tensor]:
 
 def measure(mdp: Any, learner: Learner, number: Any) -> Record:
     """Estimate the metric at update `number`, and leave its gradient in the parameters' `.grad`."""
-    for parameter in learner.parameters():
+    for parameter in (parameters := learner.parameters()):
         parameter.grad = None
     with torch.enable_grad():
         pi = learner.policy()
         check_finite(pi, "policy", number)
         found = estimate(learner.estimator, mdp, pi, learner.metric, learner.generator)
         is_sampled = learner.estimator is not exact and is_built_in(learner.estimator)  # it has no other derivative
-        found.objective.sum().backward(inputs=learner.parameters() if is_sampled else None)
+        found.objective.sum().backward(inputs=[p for p in parameters if p.requires_grad] if is_sampled else None)
     gradient = joined([torch.zeros_like(p) if p.grad is None else p.grad for p in trainable(learner.policy)])
     source = "objective" if learner.estimator is exact else "estimator or its objective"
     check_finite(gradient, "gradient", number, source, always=False)

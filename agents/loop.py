@@ -96,7 +96,7 @@ def ascend(
         if estimator is not exact:
             raise InputError("a list of MDPs needs exact gradients. To sample, call `ascend` for each MDP.")
     if update is None:
-        update = Adam(trainable(policy), **adam_defaults(policy, metric, estimator is exact))
+        update = Adam(list(policy.parameters()), **adam_defaults(policy, metric, estimator is exact))
     updates, every = check_count("updates", updates, 0), check_count("every", every)
     if compile not in (None, True, False):
         raise InputError(f"compile must be True, False or None, not {compile!r}.")

@@ -39,7 +39,7 @@ class Adam:
         ]
 
     def __call__(self, policy: nn.Module, record: Record) -> None:
-        self.step([parameter.grad for parameter in self.parameters], self.lr)
+        self.step([parameter.grad if parameter.requires_grad else None for parameter in self.parameters], self.lr)
 
     def step(self, gradients: Sequence[Tensor | None], lr: float) -> None:
         """Uphill."""

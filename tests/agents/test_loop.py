@@ -283,3 +283,16 @@ def test_a_gradient_that_is_not_finite_before_any_step_is_blamed_on_its_source(c
         next(pg.ascend(grid, pg.SoftmaxPolicy(25, 5), objective, updates=1, compile=compile))
     with pytest.raises(pg.RunError, match="The cause is in the estimator"):
         next(pg.ascend(grid, pg.SoftmaxPolicy(25, 5), objective, updates=1, estimator=objective, compile=compile))
+
+
+@pytest.mark.parametrize("compile", [False, None])
+@pytest.mark.parametrize("is_pytorchs", [False, True])
+def test_a_layer_moves_only_while_it_is_not_frozen(compile, is_pytorchs, grid):
+    policy = pg.MLPPolicy(torch.eye(25, dtype=torch.float64), 5, 2, torch.Generator().manual_seed(0))
+    layer = next(policy.parameters()).requires_grad_(False)
+    parts = {"estimator": pg.Reinforce(2, 9), "generator": torch.Generator().manual_seed(0), "compile": compile}
+    update = torch.optim.SGD(policy.parameters(), 0.1) if is_pytorchs else None
+    before = layer.clone()
+    for record in pg.ascend(grid, policy, pg.AverageValue(0.9), updates=6, update=update, **parts):
+        assert layer.equal(before) != layer.requires_grad
+        before = layer.requires_grad_(record.update in (1, 2)).detach().clone()
