@@ -22,6 +22,8 @@ class Sized(Protocol):
 
 
 def check_mdp(mdp: object) -> None:
+    if isinstance(mdp, list | tuple):
+        raise InputError("this takes one TabularMDP, and not a list. Call it for each member.")
     if not hasattr(mdp, "n_states"):
         raise InputError(f"mdp must be a TabularMDP, not {type(mdp).__name__}. `make_mdp` gives a world's.")
 

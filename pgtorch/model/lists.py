@@ -1,7 +1,7 @@
 """A list of MDPs, whose members are the last axis of a batch."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from pgtorch.model.checks import as_policy
 from pgtorch.model.mdp import TabularMDP
 
 OneOrMany: TypeAlias = TabularMDP | list[TabularMDP] | tuple[TabularMDP, ...]
+Result = TypeVar("Result")
 
 
 class Models(tuple[TabularMDP, ...]):
@@ -52,7 +53,17 @@ class Models(tuple[TabularMDP, ...]):
     def each(self, function: Callable[[TabularMDP, Tensor], Tensor], policies: Tensor, timed: bool) -> Tensor:
         """function(mdp, pi) for each member with its own `policies`."""
         axis = policies.ndim - 3 - timed
-        return torch.stack([function(mdp, pi) for mdp, pi in zip(self, policies.unbind(axis), strict=True)], axis)
+        return torch.stack(self.map(function, policies.unbind(axis)), axis)
+
+    def map(self, function: Callable[..., Result], *columns: Iterable[Any]) -> list[Result]:
+        """function(mdp, ...) for each member, with its entry in any `columns`. An error names the member."""
+        results = list[Result]()
+        try:
+            for arguments in zip(self, *columns, strict=True):
+                results.append(function(*arguments))
+        except InputError as error:
+            raise InputError(f"for member {len(results)} of the list of MDPs, {error}") from None
+        return results
 
     def rows(self, tables: int) -> "Rows":
         """For policies that have so many `tables` each."""

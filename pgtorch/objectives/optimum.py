@@ -47,7 +47,7 @@ def optimum(mdp: OneOrMany, metric: Objective, *, costs: Any = None, limits: Any
         (2.0, [1, 0])
     """
     if isinstance(mdp, list | tuple):
-        each = [vars(optimum(member, metric, costs=costs, limits=limits)).values() for member in Models.of(mdp)]
+        each = Models.of(mdp).map(lambda member: vars(optimum(member, metric, costs=costs, limits=limits)).values())
         return Optimum(*map(_by_member, zip(*each, strict=True)))
     if costs is None and limits is None:
         return unconstrained_optimum(mdp, metric)

@@ -163,6 +163,16 @@ def test_bad_lists_are_refused():
         replace(metric, weights=torch.eye(2, 5))(mdps, pi.expand(2, 2, 5, 3))
     with pytest.raises(InputError, match="needs exact gradients"):
         pg.ascend(mdps, pg.SoftmaxPolicy(5, 3), metric, updates=1, estimator=pg.Reinforce())
+    with pytest.raises(InputError, match=r"not a list. Call it for each member"):
+        list(pg.ascend(mdps, pg.SoftmaxPolicy(5, 3), lambda mdps, pi: pg.state_values(mdps, pi, 0.9).sum(), updates=1))
+
+
+def test_an_error_names_the_member_at_fault():
+    forbidding, ending, endless = models(3)
+    with pytest.raises(InputError, match=r"for member 2 of the list of MDPs, pi gives .* not allowed"):
+        list(pg.ascend([ending, endless, forbidding, ending], pg.SoftmaxPolicy(5, 3), pg.AverageValue(0.9), updates=1))
+    with pytest.raises(InputError, match=r"for member 1 of the list of MDPs, .*gamma = 1"):
+        pg.optimum([ending, endless], pg.AverageValue(1))
 
 
 @pytest.mark.parametrize("compile", [False, True])
