@@ -222,7 +222,8 @@ def _mapped_piece(
     try:
         with warnings.catch_warnings(action="ignore"):  # of operations that `vmap` does one by one
             values = torch.vmap(objective, (0 if each else None, 0))(copies, given)
-            (gradients,) = torch.autograd.grad(values.sum() if each else values @ chances.to(values), copies)
+            total = values.sum() if each else values @ chances.to(values)
+            (gradients,) = torch.autograd.grad(total, copies, retain_graph=not each)
     except (Exception, _NeedsFewer) as error:  # NumPy, a branch on a value and much else
         raise NotMappable from error
     _check_finite(gradients := gradients if each else gradients[None], given if each else [])
@@ -230,10 +231,20 @@ def _mapped_piece(
         largest = gradients.flatten(1).norm(dim=1).argmax() if each else values.abs().argmax()
         alone = objective(leaf, [[field[largest] for field in fields] for fields in given])
         ours, theirs = (gradients[largest], torch.autograd.grad(alone, leaf)[0]) if each else (values[largest], alone)
-        if (ours - theirs).norm() > 1e4 * torch.finfo(alone.dtype).eps * theirs.norm():
+        if _differ(ours, theirs, alone.dtype) or not (each or _is_linear(total + alone, leaf)):
             raise NotMappable
-        listing.was_mapped = True
+        listing.was_mapped = bool(gradients.any())
     return Piece(chances, values.detach(), gradients)
+
+
+def _differ(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    return bool((ours - theirs).norm() > 1e4 * torch.finfo(dtype).eps * theirs.norm())
+
+
+def _is_linear(value: Tensor, leaf: Tensor) -> bool:
+    """Whether its backward pass is. If that clips a gradient, the mean of the gradients is not that of the mean."""
+    plain, scaled = (torch.autograd.grad(k * value, leaf, retain_graph=True)[0] / k for k in (1, -(2.0**30)))
+    return not _differ(scaled, plain, value.dtype)
 
 
 class _Precision(TorchFunctionMode):

@@ -70,3 +70,36 @@ def test_the_command_with_rloos_mean_is_the_exact_run(optimizer):
     assert run(*words, "--out", "exact") == run(*words, "--gradient", "rloo", "--expected", "--out", "mean") == 0
     close(pg.load_run("mean").policy(), pg.load_run("exact").policy(), 1e-10)
     assert run("train", "--resume", "mean", "--updates", 45) == 0
+
+
+class Clamped(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.clamp(-1, 1)
+
+
+def clamped_by_a_hook(x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return x
+
+
+@pytest.mark.parametrize("clamped", [Clamped.apply, clamped_by_a_hook])
+def test_a_gradient_that_is_clipped_is_clipped_for_each_batch(clamped):
+    def estimator(mdp, pi, metric, *, generator):
+        step = pg.sample(mdp, pi, episodes=1, horizon=1, generator=generator)
+        return (step.rewards * clamped(step.log_probs_of(pi))).sum()
+
+    policy = pg.SoftmaxPolicy(2, 2)
+    pg.expected(estimator)(pg.make_mdp("pgtorch/Kakade-v0"), policy(), pg.FiniteHorizon(1)).backward()
+    assert policy.logits.grad.tolist() == [[0.125, -0.125]] * 2  # the second state's reward of 2 counts as 1
