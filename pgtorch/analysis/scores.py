@@ -180,7 +180,7 @@ def scores_of(mdp: TabularMDP, policy: Tensor | nn.Module, timed: bool = False) 
         return TableScores(mdp, policy, timed)
     if not trainable(policy):
         raise InputError("the policy has no parameters to take gradients by. Pass `policy()`.")
-    if is_table(policy) and isinstance(policy.logits, nn.Parameter):
+    if is_table(policy):
         softmax: list[Tensor] = []
         with policy.register_forward_hook(lambda module, inputs, pi: softmax.append(pi), prepend=True):
             if policy() is softmax[0]:  # or else a hook has put something in its place

@@ -82,8 +82,9 @@ class SoftmaxPolicy(_Masked):
 
 
 def is_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
-    """Whether `policy` is the softmax of its logits, which a subclass need not be."""
-    return isinstance(policy, SoftmaxPolicy) and type(policy).forward is SoftmaxPolicy.forward
+    """Whether `policy` is the softmax of its parameter, which a subclass or a parametrized one need not be."""
+    is_softmax = isinstance(policy, SoftmaxPolicy) and type(policy).forward is SoftmaxPolicy.forward
+    return is_softmax and isinstance(policy.logits, nn.Parameter)
 
 
 class LinearSoftmaxPolicy(_Masked):

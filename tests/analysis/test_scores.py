@@ -61,6 +61,8 @@ def test_a_table_that_a_hook_or_a_parametrization_changes_is_a_module():
     for policy in hooked, doubled:
         (truth,) = torch.autograd.grad(TWO_STEPS(KAKADE, policy()), list(policy.parameters()))
         assert torch.allclose(RLOO.moments(KAKADE, policy, TWO_STEPS).mean, truth)
+    first, *_, last = pg.ascend(KAKADE, doubled, TWO_STEPS, updates=2, update=pg.NaturalGradient())
+    assert last.objective > first.objective
 
 
 @pytest.mark.parametrize("loss", [pg.losses.reinforce, partial(pg.losses.importance, low=0.5)])
