@@ -150,9 +150,7 @@ class Replay:
         else:
             changed = self._record_update(number, before)
             self._has_set_up = bool(changed)
-            # The kernels of an objective copy its tensors, so they would not follow an update that changes one.
-            constants = map(place_of, _watch(metric=self.learner.metric).tensors.values())
-            self.is_trusted = not self._parts.own and self.program.written.isdisjoint(constants)
+            self.is_trusted = not self._parts.own
             self.is_steady = self.is_trusted and self._is_only_set_up(changed, before)
         self._identities.append(self.program.identity)
         self._loop = one_step_loop(self.mdp, self.learner, self._parts) if self.is_trusted else None

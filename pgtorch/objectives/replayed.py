@@ -94,6 +94,8 @@ def _record(
 
     if transformed(pi) or (wanted != GRADIENT and pi.requires_grad and torch.is_grad_enabled()):
         refuse_replay("a replay has only the gradient of a metric, by `backward` or `torch.autograd.grad`")
+    if returns.final_values is not None:
+        as_array("final_values", returns.final_values)  # so that the recording sees what the kernel will copy
     policies = pi.detach().double().reshape(-1, pi.shape[-3] if returns.timed else 1, *pi.shape[-2:])
     bonus = policies.new_zeros(len(policies), 1, 0)
     if returns.entropy:

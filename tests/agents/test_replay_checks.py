@@ -76,7 +76,7 @@ def test_a_tensor_of_a_built_in_part_may_be_changed_in_place(make):
     assert all(compiled)
 
 
-def test_a_tensor_of_an_objective_that_the_update_changes_is_not_frozen():
+def test_a_tensor_of_an_objective_that_the_update_changes_is_not_frozen(monkeypatch):
     def final(compile, make_update):
         policy = pg.SoftmaxPolicy.from_logits(torch.eye(3, 2, dtype=torch.float64))
         metric = pg.FiniteHorizon(3, final_values=policy.logits.detach()[:, 0])
@@ -84,8 +84,23 @@ def test_a_tensor_of_an_objective_that_the_update_changes_is_not_frozen():
         return policy.logits
 
     close(final(None, sgd), final(False, sgd))
+    with pytest.raises(pg.InputError, match="reads the value of a tensor that changes"):
+        final(True, at_rate(lambda: 0.5))
+    monkeypatch.setattr(Recording, "read", lambda *_: None)  # the second recording would still find it
     with pytest.raises(pg.InputError, match="took for a constant has changed"):
         final(True, at_rate(lambda: 0.5))
+
+
+@pytest.mark.parametrize("mdp", [MDP, [MDP, MDP]], ids=["one", "list"])
+def test_final_values_that_differ_only_in_the_middle_of_a_run_are_not_frozen(mdp):
+    values = torch.zeros(3, dtype=torch.float64)
+
+    def update(policy, record):
+        values[0] = (record.update == 4) * 1.0
+
+    metric = pg.FiniteHorizon(3, final_values=values)
+    with pytest.raises(pg.InputError, match="reads the value of a tensor that changes"):
+        list(pg.ascend(mdp, pg.SoftmaxPolicy(3, 2), metric, updates=9, update=update, compile=True))
 
 
 @pytest.mark.parametrize("compile", [None, True])
