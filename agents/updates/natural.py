@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pgtorch._runtime.recording import is_recording
 from pgtorch.agents.record import Record
 from pgtorch.errors import InputError, check_count, check_number
-from pgtorch.model.policies import SoftmaxPolicy, is_table, joined, trainable
+from pgtorch.model.policies import SoftmaxPolicy, is_plain_table, is_table, joined, trainable
 from pgtorch.objectives.protocol import Returns, is_timed, returns_or_plain
 
 LARGEST_GROWTH = 1e15
@@ -85,7 +85,7 @@ class NaturalGradient:
         if self.growth > 1:
             rate = rate.clamp(max=1 / (returns.effective_horizon * returns.entropy)) if returns.entropy else rate
             self.grown.mul_(self.growth).clamp_(max=LARGEST_GROWTH)
-        if is_table(policy):
+        if is_plain_table(policy):
             self._step_table(policy, record, rate * returns.effective_horizon, limits)
         else:
             self._step_module(policy, record, rate, record.for_policy("occupancy") / returns.effective_horizon, limits)

@@ -11,7 +11,7 @@ from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
 from pgtorch.model.checks import as_policy, in_form_of, one_policy
 from pgtorch.model.mdp import TabularMDP
-from pgtorch.model.policies import is_table, joined, trainable
+from pgtorch.model.policies import is_plain_table, joined, trainable
 
 _MAX_ENTRIES = 2**27
 
@@ -180,9 +180,4 @@ def scores_of(mdp: TabularMDP, policy: Tensor | nn.Module, timed: bool = False) 
         return TableScores(mdp, policy, timed)
     if not trainable(policy):
         raise InputError("the policy has no parameters to take gradients by. Pass `policy()`.")
-    if is_table(policy):
-        softmax: list[Tensor] = []
-        with policy.register_forward_hook(lambda module, inputs, pi: softmax.append(pi), prepend=True):
-            if policy() is softmax[0]:  # or else a hook has put something in its place
-                return TableScores(mdp, softmax[0], timed)
-    return ModuleScores(mdp, policy, timed)
+    return TableScores(mdp, policy(), timed) if is_plain_table(policy) else ModuleScores(mdp, policy, timed)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pgtorch._fast.softmax import softmax
 from pgtorch._runtime.autograd import float64
+from pgtorch._runtime.hooks import has_forward_hooks
 from pgtorch._runtime.memory import memory_limit
 from pgtorch.errors import InputError, check_count
 from pgtorch.model.arrays import action_sets, as_numbers
@@ -85,6 +86,15 @@ def is_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
     """Whether `policy` is the softmax of its parameter, which a subclass or a parametrized one need not be."""
     is_softmax = isinstance(policy, SoftmaxPolicy) and type(policy).forward is SoftmaxPolicy.forward
     return is_softmax and isinstance(policy.logits, nn.Parameter)
+
+
+def is_plain_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
+    """Whether it is a table, and no hook puts something else in the place of its softmax."""
+    if not is_table(policy) or not has_forward_hooks(policy):
+        return is_table(policy)
+    unhooked: list[Tensor] = []
+    with policy.register_forward_hook(lambda module, inputs, pi: unhooked.append(pi), prepend=True):
+        return policy() is unhooked[0]
 
 
 class LinearSoftmaxPolicy(_Masked):

@@ -65,6 +65,16 @@ def test_a_table_that_a_hook_or_a_parametrization_changes_is_a_module():
     assert last.objective > first.objective
 
 
+@pytest.mark.parametrize(("hook", "share"), [(lambda _, __, pi: pi.flip(-1), -1), (lambda *_: None, 1)])
+def test_the_natural_step_of_a_table_follows_its_hook(hook, share):
+    """If a hook exchanges the two actions, each logit must take the other's step."""
+    plain, hooked = pg.SoftmaxPolicy(2, 2), pg.SoftmaxPolicy(2, 2)
+    hooked.register_forward_hook(hook)
+    for policy in plain, hooked:
+        next(pg.ascend(KAKADE, policy, pg.AverageValue(0.5), updates=1, update=pg.NaturalGradient(damping=0)))
+    assert plain.logits.norm() > 0 and torch.allclose(hooked.logits, share * plain.logits)
+
+
 @pytest.mark.parametrize("loss", [pg.losses.reinforce, partial(pg.losses.importance, low=0.5)])
 def test_an_action_that_only_the_behaviour_takes_adds_no_score(loss):
     grpo, pi = pg.GRPO(2, 1, loss=loss, behavior="uniform"), tensor([[1, 0], [0.3, 0.7]])
