@@ -42,6 +42,7 @@ _MOST_NUMBERS, _MOST_WORK, _EAGER_WORK = (
 )  # the last two in nanoseconds; PyTorch's for each operation
 _SECONDS = 0.05  # between two looks at the clock, so that Ctrl-C and checkpoints need not wait
 _RECORDING_WORK = 20_000_000  # nanoseconds
+_PYTHON_WORK = 100_000  # likewise, of the Python around each replay, for which threads only wait for each other
 _MOST_CHANGES = 3  # at yields in a row, past which recording again costs more than replaying gains
 
 
@@ -310,7 +311,8 @@ class Replays:
             own = set(hosts[start:stop])
             records.update({replay: replay.run(first, count) for replay in self.replays if replay.host in own})
 
-        spread(task, len(hosts), 0 if self._is_recorded else count * program.work * len(self.replays) / len(hosts))
+        work = 0 if self._is_recorded else max(0, count * program.work - _PYTHON_WORK)
+        spread(task, len(hosts), work * len(self.replays) / len(hosts))
         if not self._is_recorded:
             self._stride = max(1, min(8 * self._stride, int(count * _SECONDS / (time.perf_counter() - began))))
         return [records[replay] for replay in self.replays]
