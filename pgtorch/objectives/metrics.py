@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -26,6 +26,15 @@ from pgtorch.objectives.total import Total
 
 MAX_TIME_LIMIT = 10_000_000
 _SCALARS = {"gamma": 1, "entropy": math.inf, "kl": math.inf}  # the most that each may be
+Part = TypeVar("Part", covariant=True)
+
+
+class _Kept(cached_property[Part]):
+    """A part of an objective. It is made afresh on each use only if the objective has a tensor that may be trained."""
+
+    def __get__(self, metric: Any, owner: Any = None) -> Part:  # type: ignore[override]
+        is_trained = any(isinstance(getattr(metric, name, None), Tensor) for name in _SCALARS)
+        return self.func(metric) if is_trained else super().__get__(metric, owner)
 
 
 class _Metric:
@@ -46,19 +55,17 @@ class _Metric:
         _ = self._criterion  # which refuses what does not go together
 
     def _scalar(self, name: str) -> Scalar:
-        """A tensor is read afresh on each use, as it may be trained."""
-        value = getattr(self, name)
-        return value if type(value) is float and 0 <= value <= 1 else check_scalar(name, value, 0, _SCALARS[name])
+        return check_scalar(name, getattr(self, name), 0, _SCALARS[name])
 
     @property
     def _temperature(self) -> Scalar:
         return self._scalar("entropy") + self._scalar("kl")
 
-    @property
+    @_Kept
     def _penalty(self) -> Penalty:
         return Penalty(self._scalar("kl"), self.reference)
 
-    @property
+    @_Kept
     def _criterion(self) -> Discounted | LongRun | TimeLimited:
         raise NotImplementedError
 
@@ -115,7 +122,7 @@ class AverageReward(_Metric):
     kl: Scalar = 0.0
     reference: Any = None
 
-    @property
+    @_Kept
     def _criterion(self) -> LongRun:
         return LongRun(self._temperature)
 
@@ -148,7 +155,7 @@ class AverageValue(_Metric):
     kl: Scalar = 0.0
     reference: Any = None
 
-    @property
+    @_Kept
     def _criterion(self) -> Discounted | LongRun:
         gamma = self._scalar("gamma")
         if not is_stationary(self.weights):
@@ -198,7 +205,7 @@ class FiniteHorizon(_Metric):
         if is_stationary(self.weights):
             raise InputError("stationary weights belong to the long run, which has no time limit.")
 
-    @property
+    @_Kept
     def _criterion(self) -> TimeLimited:
         gamma = self._scalar("gamma")
         timed, is_given = bool(self.timed), self.timed is not None
