@@ -3,6 +3,8 @@
 Each returns whether it declined. One that is given an index out of range does, and PyTorch then raises its own error.
 """
 
+import numpy as np
+
 from pgtorch._runtime.compiled import Array, inner_kernel
 from pgtorch._runtime.intrinsics import at, gemm
 from pgtorch.solver.arithmetic import dot, total
@@ -62,16 +64,22 @@ def cumsum(x: Array, result: Array) -> bool:
 
 
 @inner_kernel
+def _place(index: int, n: int, wraps: bool) -> np.uint64:
+    """If it `wraps`, a negative index counts from the end. Unsigned, one that is out of range is at least `n`."""
+    return np.uint64(index + n * (wraps & (index < 0)))
+
+
+@inner_kernel
 def gather(wraps: bool, source: Array, index: Array, result: Array) -> bool:
-    """If it `wraps`, a negative index counts from the end."""
     outer, m, inner = index.shape
     n = source.shape[1]
     for i in range(outer):
         for j in range(inner):
             for k in range(m):
-                if not -n * wraps <= index[i, k, j] < n:
+                place = _place(index[i, k, j], n, wraps)
+                if place >= np.uint64(n):
                     return True
-                result[i, k, j] = source[i, index[i, k, j], j]
+                result[i, k, j] = source[i, place, j]
     return False
 
 
@@ -84,8 +92,8 @@ def scatter(wraps: bool, adds: bool, base: Array, index: Array, values: Array, r
     for i in range(outer):
         for j in range(inner):
             for k in range(m):
-                place = index[i, k, j]
-                if not -n * wraps <= place < n:
+                place = _place(index[i, k, j], n, wraps)
+                if place >= np.uint64(n):
                     return True
                 result[i, place, j] = values[i, k, j] + result[i, place, j] if adds else values[i, k, j]
     return False
