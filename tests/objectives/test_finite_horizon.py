@@ -1,6 +1,7 @@
 import math
 import re
 import tracemalloc
+from dataclasses import replace
 from functools import partial
 
 import gymnasium
@@ -44,7 +45,7 @@ def test_the_value_and_its_gradient_on_both_paths(seed, steps, timed, entropy, r
     close(torch.func.grad(lambda x: metric(mdp, x.softmax(-1)))(logits), expected)
     close(metric.occupancy(mdp, pi)[..., None] * pi * pg.advantages(mdp, pi, metric), expected)
     best = pg.optimum(mdp, metric)
-    close(by_dense_steps(mdp, best.policy, pg.FiniteHorizon(**vars(metric) | {"timed": True})), best.value)
+    close(by_dense_steps(mdp, best.policy, replace(metric, timed=True)), best.value)
     assert best.value >= metric(mdp, pi) - 1e-12
 
 
