@@ -121,6 +121,7 @@ def test_a_stable_baselines_agent_gets_its_exact_score():
         close(saved.summary["optimum"], 0.7441902878, 1e-10)
 
 
+@pytest.mark.slow
 def test_grpo_takes_the_worse_arm_and_the_k3_loss_misses_the_kl_optimum():
     """The k3 loss rests where p − 0.3 KL(ref ‖ π) is largest, so p (1 − p) = 0.3 (p − 0.2)."""
     found, tilted = example("grpo"), 0.2 * math.exp(1 / 0.3)

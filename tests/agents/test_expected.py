@@ -45,6 +45,7 @@ def trained(estimator, batch=()):
     "estimator",
     [pg.Reinforce(3), pg.GRPO(4, baseline="leave-one-out", standardize=False, divide=None), rloo, by_a_loop],
 )
+@pytest.mark.slow
 def test_an_unbiased_estimators_mean_gives_the_exact_run(estimator):
     close(trained(pg.expected(estimator), batch=(2,)), trained(pg.exact))
     assert pg.estimator_moments(pg.expected(estimator), *think(), TOTAL).total_variance == 0
@@ -65,6 +66,7 @@ def test_other_chance_and_other_parameters_are_refused():
 
 
 @pytest.mark.parametrize("optimizer", [[], ["--optimizer", "sgd"], ["--kl", 0.1, "--env-kwargs", "length=2"]])
+@pytest.mark.slow
 def test_the_command_with_rloos_mean_is_the_exact_run(optimizer):
     words = ["train", "--env", "pgtorch/Tokens-v0", "--gamma", 1, "--updates", 40, *optimizer]
     assert run(*words, "--out", "exact") == run(*words, "--gradient", "rloo", "--expected", "--out", "mean") == 0

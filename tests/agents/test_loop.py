@@ -87,6 +87,7 @@ def test_divergence_is_an_error(grid):
 
 @pytest.mark.parametrize("world", ["pgtorch/GridWorld-v0", "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4"])
 @pytest.mark.parametrize("metric", [pg.AverageValue(0.99), pg.AverageReward()])
+@pytest.mark.slow
 def test_the_growing_natural_gradient_reaches_the_optimum(world, metric):
     mdp = pg.make_mdp(world)
     close(gap(mdp, metric, trained(mdp, metric, 500, update=pg.NaturalGradient(0.01, 1.1))), 0, 1e-8)
@@ -126,6 +127,7 @@ class TestThroughEnvStep:
     @pytest.mark.parametrize(
         ("metric", "horizon"), [(pg.AverageValue(0.99, entropy=0.01), None), (pg.AverageReward(), 20)]
     )
+    @pytest.mark.slow
     def test_it_agrees_with_the_exact_mean_as_the_compiled_sampler_does(self, lake, metric, horizon):
         logits = 2 * pg.optimum(lake, pg.AverageValue(0.99)).policy + random_logits(lake) / 2
         expected = pg.reinforce_moments(lake, logits.softmax(-1), metric, horizon=horizon).mean

@@ -37,6 +37,7 @@ def test_a_rule_that_raises_raises(grid):
         )
 
 
+@pytest.mark.slow
 def test_a_rule_from_the_command_line_resumes_with_its_memory():
     Path("rules.py").write_text(
         "import pgtorch\n"
@@ -79,6 +80,7 @@ def test_a_slip_that_numba_lets_pass_is_caught(rule, message, grid):
 
 
 @pytest.mark.kernels
+@pytest.mark.slow
 def test_a_rule_that_writes_to_the_steps_arrays_spoils_no_record(grid):
     def rule(logits, step):
         logits[0, 0] += step.gradient[0, 0]

@@ -72,6 +72,7 @@ def test_every_does_not_change_a_bit(ppo):
     "options",
     [{"ppo": {"normalize": True}}, {"ppo": {"minibatches": 40}}, {"ppo": {}, "shape": (2,)}, {"horizon": 200_000}],
 )
+@pytest.mark.slow
 def test_what_sums_cannot_serve_runs_in_pytorch(options):
     default, plain = run(SOFT, **options, updates=2), run(SOFT, **options, updates=2, compile=False)
     assert not default[-1].compiled

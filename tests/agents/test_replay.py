@@ -216,6 +216,7 @@ def test_what_would_be_frozen_is_refused_with_its_line(update, cause, grid):
 
 
 @pytest.mark.parametrize("sigma", [10, 40, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_saturated_policies_stay_exact(grid, sigma):
     logits = random_logits(grid, 1, sigma)
     for metric, truth in [(pg.AverageReward(), oracle.long_run(grid, logits, 30 + 10 * sigma)),

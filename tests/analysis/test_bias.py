@@ -193,6 +193,7 @@ def pulls(how, episodes, factor=1, baseline=0):
 
 
 @pytest.mark.parametrize("how", ["built in", "sample", "own", "counted"])
+@pytest.mark.slow
 def test_an_arm_that_was_never_pulled_gives_no_verdict_and_one_that_was_does(how):
     for baseline in (0, -1000):
         with pytest.raises(pg.InputError, match="hardly ever draw"):
@@ -238,6 +239,7 @@ def test_many_arms_that_are_each_rare_still_show_a_bias():
 
 
 @pytest.mark.parametrize("kind", ["table", "linear"])
+@pytest.mark.slow
 def test_a_module_gets_no_false_alarm_from_a_critic_that_is_wrong_about_a_rare_arm(kind):
     def check(logit, critic):
         policy = pg.SoftmaxPolicy(1, 2) if kind == "table" else pg.LinearSoftmaxPolicy(tensor([[[0], [1]]]))

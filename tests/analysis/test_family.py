@@ -110,6 +110,7 @@ def test_moments_match_enumeration(row, linear):
 
 
 @pytest.mark.parametrize("row", ROWS)
+@pytest.mark.slow
 def test_sampled_means_and_variances_lie_within_five_standard_errors(row):
     (metric, options), mdp = ROWS[row], random_mdp(1, 2, 2, 2, 0.3)
     (estimator, exactly), logits = functions(options), random_logits(mdp, batch=(3,) * getattr(metric, "timed", False))

@@ -38,6 +38,7 @@ def both(estimator, *arguments):
         (0.1, 8, {"eps": 1e-4}, 2.1768001651),
     ],
 )
+@pytest.mark.slow
 def test_with_rewards_of_zero_or_one_each_rule_scales_the_gradient(p, size, options, factor):
     arms = from_rows([(0, 0, 1, 0, 1, True), (0, 1, 1, 0, 0, True)], [1])
     for moments in both(grpo(size, **options), arms, tensor([[p, 1 - p]]), TOTAL):
@@ -54,6 +55,7 @@ def test_with_rewards_of_zero_or_one_each_rule_scales_the_gradient(p, size, opti
         ({"divide": "batch"}, [-0.1599289479, 0.0950131022, 0.1056763720], 0.0525517523),
     ],
 )
+@pytest.mark.slow
 def test_think(options, mean, variance):
     for moments in both(grpo(4, **options), *think(), TOTAL):
         close(moments.mean.ravel()[[1, 2, 3]], mean, 1e-10)
@@ -152,6 +154,7 @@ OPTIONS = itertools.product(
     ("seed", "options"),
     [pytest.param(k, own, marks=[pytest.mark.slow] if k % 5 else []) for k, own in enumerate(OPTIONS)],
 )
+@pytest.mark.slow
 def test_the_moments_agree_with_two_listings_and_with_samples(seed, options):
     mdp, pi, metric = tiny_case(seed)
     baseline, standardize, divide, term = options
@@ -296,6 +299,7 @@ def test_groups_that_mix_prompts_are_exposed():
     close(mixed.mean, right.mean / 2, 1e-6)
 
 
+@pytest.mark.slow
 def test_order_is_ignored_only_where_it_does_not_matter(monkeypatch):
     monkeypatch.setattr("pgtorch.analysis.listing._FEW_BATCHES", 50)
     monkeypatch.setattr("pgtorch.analysis.listing._REORDERED", 0)
@@ -339,6 +343,7 @@ HIDDEN = np.random.default_rng(0)
         lambda: random.Random().random() < 0.999_999,
     ],
 )
+@pytest.mark.slow
 def test_randomness_of_its_own_is_refused(draw):
     def noisy(*arguments, generator):
         return own_rloo()(*arguments, generator=generator) * draw()
@@ -347,6 +352,7 @@ def test_randomness_of_its_own_is_refused(draw):
         pg.estimator_moments(noisy, *think(), TOTAL)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_listed_is_refused(lake, grid):
     for call, message in [
         (lambda: listed_moments(pg.Reinforce(2), *think(), TOTAL), "randomness of its own"),
@@ -379,6 +385,7 @@ def test_the_prompts_of_tokens_differ_in_difficulty():
     assert pg.optimum(mdp, TOTAL).value == 1 and mdp.state_names[10] == "2 = 1 + 1"
 
 
+@pytest.mark.slow
 def test_a_sampled_check_tells_a_scaled_gradient_from_a_turned_one():
     scaled, turned = (
         pg.check_estimator(grpo(4, groups=64, divide=d), *think(), TOTAL, samples=400) for d in (None, "episode")

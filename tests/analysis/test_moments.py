@@ -157,6 +157,7 @@ def test_a_terminal_state_earns_no_entropy_bonus(lake):
     close(moments.total_variance, 0)
 
 
+@pytest.mark.slow
 def test_a_variance_that_would_take_minutes_is_refused_before_any_step(monkeypatch):
     mdp = random_mdp(0, 1000, 10, 1, ending=0.01)
     moments = pg.reinforce_moments(mdp, uniform(mdp), pg.AverageValue(0.9), horizon=100)

@@ -135,6 +135,7 @@ def test_several_groups_and_a_network():
         (lambda new, old, a, mask: -a * new * ((new - old).max() < 0.5), "listing"),
     ],
 )
+@pytest.mark.slow
 def test_a_loss_of_another_form_is_listed(loss, method):
     estimator = pg.GRPO(3, 1, loss=loss, behavior=MU, **RLOO)
     moments, listed = estimator.moments(*think(), TOTAL), listed_moments(estimator, *think(), TOTAL)
@@ -226,6 +227,7 @@ BUGS = {
 }
 
 
+@pytest.mark.slow
 def test_the_manuals_test_catches_each_planted_bug():
     page = (ROOT / "docs/language-models.md").read_text()
     exec(

@@ -95,6 +95,7 @@ def test_a_table_settles_at_the_values_of_the_capped_policy(cap, values, decay):
 
 @pytest.mark.parametrize("cap", CAPS)
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_moments_match_the_listing_and_the_samples(seed, cap):
     mdp, pi, mu, critic = world(seed)
     behavior, mu = (None, pi) if seed == 0 else (mu, mu)
@@ -146,6 +147,7 @@ def test_no_horizon_is_the_limit_of_long_ones(gamma, cap):
 
 @pytest.mark.parametrize("cap", CAPS)
 @pytest.mark.parametrize(("gamma", "decay"), [(0.8, 0.6), (1, 1)])
+@pytest.mark.slow
 def test_a_linear_critic_settles_where_expected_td_does(gamma, decay, cap):
     (mdp, pi, mu, _), features = world(5), np.array([[1, 0.5], [1, -1], [1, 2]])
     found = partial(

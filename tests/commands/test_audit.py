@@ -43,6 +43,7 @@ def test_each_figure_has_its_closed_form():
 
 
 @pytest.mark.parametrize("unit", [1, 1e-200, 1e200])
+@pytest.mark.slow
 def test_what_is_not_exact_is_sampled_at_any_scale(unit):
     mdp = from_rows([(0, 0, 1, 0, 0, True), (0, 1, 1, 0, unit, True)], [1])
     estimator = partial(pg.reinforce, episodes=1, horizon=1) if unit == 1 else pg.Reinforce(1, 1, baseline=False)
@@ -51,6 +52,7 @@ def test_what_is_not_exact_is_sampled_at_any_scale(unit):
     close(list(found.best_known), [0, 0, 1, 1], 4 * found.check.noise)
 
 
+@pytest.mark.slow
 def test_exact_figures_agree_with_the_sampled_ones(capsys):
     rows, _ = audit("--episodes 2000 --trace-decays 0.5", capsys)
     assert list(rows) == ["plain", "baseline", "no γᵗ", "cut at 10 steps", "β = 0.5"] and Path("audit.png").exists()
@@ -92,6 +94,7 @@ def test_the_audit_is_blind_to_a_reward_that_is_never_met(metric):
     close(figures(-1e120)[0], 0.5 if isinstance(metric, pg.AverageValue) else 0)  # one step of 1 / (1 − γ)
 
 
+@pytest.mark.slow
 def test_a_converged_run_blames_no_unbiased_estimator(capsys):
     assert run("train", "--env-kwargs", "layout=S.G", "--updates", 500, "--out", "run") == 0
     rows, text = audit("run --episodes 200 --trace-decays 0.5 --out run.pdf", capsys)
@@ -150,6 +153,7 @@ def unlisted(*case, generator):
 """
 
 
+@pytest.mark.slow
 def test_your_own_estimator_is_listed_or_else_sampled(capsys):
     """The mean of G rewards as their baseline leaves 1 − 1/G of the gradient."""
     Path("audited.py").write_text(MINE)
@@ -202,6 +206,7 @@ def test_the_losses_differ_and_yours_is_matched(words, verdict, different, capsy
     assert len(rows) == 12 and len({(row["bias"], row["variance"]) for row in rows.values()}) == different
 
 
+@pytest.mark.slow
 def test_a_stale_sampler_is_the_runs_own_or_is_refused(capsys):
     words = "--env pgtorch/Tokens-v0 --gamma 1 --gradient rloo --episodes 8 --behavior sync_every=4 --no-compile"
     for updates in (4, 8):

@@ -20,6 +20,7 @@ def train(words, out="run"):
     return out
 
 
+@pytest.mark.slow
 def test_rloo_closes_the_gap_to_the_kl_optimum_on_ten_seeds():
     train("--gradient rloo --kl 0.1 --seeds 10 --record minimal")
     gaps = np.array([pg.load_run(f"run/seed-{seed}").history["gap"][[0, -1]] for seed in range(10)])
@@ -29,6 +30,7 @@ def test_rloo_closes_the_gap_to_the_kl_optimum_on_ten_seeds():
     assert (gaps[:, 1] > 0).all() and (gaps[:, 1] < 0.05 * gaps[:, 0]).all()
 
 
+@pytest.mark.slow
 def test_grpo_with_ppo_resumes_to_the_bit():
     words = (
         "--gradient grpo --gradient-kwargs kl_term=k3 group_size=4 --optimizer ppo --kl 0.1 --init-scale 1 --updates "
@@ -38,6 +40,7 @@ def test_grpo_with_ppo_resumes_to_the_bit():
     assert pg.load_run(whole).policy().equal(pg.load_run(part).policy())
 
 
+@pytest.mark.slow
 def test_the_reference_is_the_first_policy_or_another_runs_and_stays_with_the_run(capsys):
     first = pg.load_run(train("--init-scale 1 --updates 0", "first"))
     own = pg.load_run(train("--init-scale 1 --kl 5 --updates 50", "own"))
@@ -52,6 +55,7 @@ def test_the_reference_is_the_first_policy_or_another_runs_and_stays_with_the_ru
     close(pg.load_run("next").metric.reference, own.policy())
 
 
+@pytest.mark.slow
 def test_a_study_and_a_recorder_keep_the_reference():
     first = pg.load_run(train("--init-scale 1 --updates 0", "first"))
     Path("study.toml").write_text('env = "pgtorch/Tokens-v0"\nreference = "first"\nupdates = 5\n[grid]\nkl = [1, 2]')
@@ -95,6 +99,7 @@ def test_token_observations_are_the_prompts_index_and_the_answer_so_far():
 @pytest.mark.parametrize(
     "words", ["--policy mlp --gradient rloo", "--policy linear --gradient reinforce --sampler env"]
 )
+@pytest.mark.slow
 def test_a_run_on_token_observations_resumes_and_evaluates(words):
     words += " --env-kwargs observe=tokens --episodes 8 --updates "
     whole, part = train(words + "6", "whole"), train(words + "3")

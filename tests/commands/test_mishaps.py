@@ -83,6 +83,7 @@ def test_logged_values_are_kept_whenever_they_come_and_stay_text(capsys):
 
 
 @pytest.mark.parametrize("made", [0, 2])
+@pytest.mark.slow
 def test_seeds_whose_folders_were_never_made_are_resumed_too(made, monkeypatch):
     write_config = folder.write_config
 

@@ -86,6 +86,7 @@ def test_the_flags_give_the_run_that_python_gives(capsys):
         ("--gradient rloo --loss own_losses:ppo --expected --episodes 8 --policy mlp", "eager"),
     ],
 )
+@pytest.mark.slow
 def test_a_stale_run_resumes_to_the_bit(words, loop, capsys):
     whole = train(f"{words}{STALE} --updates 9", "whole")
     train(f"{words}{STALE} --updates 3")
@@ -95,6 +96,7 @@ def test_a_stale_run_resumes_to_the_bit(words, loop, capsys):
     assert whole.history["behavior_kl"][-1] > 0 and f"Loop: {loop}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_loss_that_was_edited_or_whose_state_is_not_saved_does_not_resume(capsys):
     train("--gradient rloo --loss own_losses:Fading --updates 2", "fading")
     assert run("train", "--resume", "fading", "--updates", 4) == 2 and "is in no checkpoint" in error(capsys)

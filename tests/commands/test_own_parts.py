@@ -83,6 +83,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("part", CASES)
+@pytest.mark.slow
 def test_a_part_of_ones_own_trains_in_seeds_and_resumes(part, monkeypatch):
     source, words, steps = CASES[part]
     Path(f"my_{part}.py").write_text(source)
@@ -147,6 +148,7 @@ def test_the_natural_gradient_steps_by_an_estimators_advantages_or_refuses(grid)
 @pytest.mark.parametrize(
     "metric", [pg.AverageValue(0.8, 3), pg.AverageReward(0.1), pg.AverageValue(0.8, np.ones(16) / 16)]
 )
+@pytest.mark.slow
 def test_a_recorder_writes_a_run_that_every_reader_takes(lake, metric, capsys):
     best = pg.optimum(lake, metric)
     with pg.Recorder("runs/mine", lake, metric) as recorder:

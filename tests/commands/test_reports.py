@@ -20,6 +20,7 @@ def figures(text, label):
     return [float(word) for word in re.search(rf"{label}\s+(\S+) ± (\S+)\s+(\S+)", text).groups()]
 
 
+@pytest.mark.slow
 def test_evaluate_explains_frozen_lakes_time_limit(capsys):
     assert (
         run("train", "--env", "FrozenLake-v1", "--gamma", 1, "--optimizer", "natural", "--updates", 150, "--out", "run")
@@ -40,6 +41,7 @@ def test_evaluate_explains_frozen_lakes_time_limit(capsys):
         ("--env MiniGrid-Empty-5x5-v0", "no time limit"),
     ],
 )
+@pytest.mark.slow
 def test_evaluate_agrees_with_the_exact_value(words, label, capsys):
     assert run("train", *words.split(), "--updates", 10, "--out", "run") == 0
     assert run("evaluate", "run", "--episodes", 200, "--horizon", 200, "--gif", "play.gif") == 0
@@ -81,6 +83,7 @@ def test_returns_rule_a_value_out_only_if_a_rare_reward_cannot_explain_it():
     assert _rules_out(nothing, 0.3, 1) and _rules_out(nothing, -0.3, 1) and not _rules_out(nothing, 0.01, 1)
 
 
+@pytest.mark.slow
 def test_figures_need_no_latex_and_take_any_name():
     Path(name := "a\x1b$_.txt").write_text("S.G")
     with matplotlib.rc_context({"text.usetex": True}):

@@ -159,6 +159,7 @@ class TestPlot:
         close(adam.mean, worlds.mean(0))
         close(adam.spread, 12.7062 * np.abs(worlds[0] - worlds[1]) / 2, rtol=1e-5)  # t(0.975) for one degree
 
+    @pytest.mark.slow
     def test_relative_curves_keep_their_direction_and_exact_runs_have_no_steps(self):
         for gradient in ("exact", "reinforce"):
             assert run("train", "--gradient", gradient, "--updates", 5, "--out", f"both/{gradient}") == 0
@@ -166,6 +167,7 @@ class TestPlot:
             (trace,) = read_series([Path("both")], "env_steps", "objective", relative=True)
         assert trace.y[0] == -1 < trace.y[-1]
 
+    @pytest.mark.slow
     def test_formats_and_errors(self, capsys):
         assert run("plot", "runs", "--log-x", "--log-y", "--out", "a.png", "a.pdf", "a.svg") == 0
         assert [Path(f"a.{kind}").read_bytes()[1:4] for kind in ("png", "pdf", "svg")] == [b"PNG", b"PDF", b"?xm"]
@@ -186,6 +188,7 @@ def test_a_minimal_sweep_refuses_an_edited_map(capsys):
     assert sweep(study + "3") == 2 and "another world" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_estimate_of_zero_counts_in_the_mean(capsys):
     Path("rare.py").write_text(
         "import gymnasium\n"

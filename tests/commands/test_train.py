@@ -67,6 +67,7 @@ def test_with_no_flags(capsys):
     assert {".".join(path.name.split(".")[:2]) for path in folder.iterdir()} == names
 
 
+@pytest.mark.slow
 def test_garbage_is_still_collected_after_a_command_has_loaded_its_modules():
     script = "import gc, pgtorch.plot; pgtorch.plot.main(['missing']); print(gc.isenabled(), gc.get_freeze_count() > 0)"
     assert subprocess.run(python("-c", script), capture_output=True, text=True).stdout.split() == ["True", "True"]
@@ -185,6 +186,7 @@ def test_it_learns(words):
     assert -1e-9 < gaps[-1] < 0.1 * gaps[0]
 
 
+@pytest.mark.slow
 def test_a_world_with_no_model_trains_through_its_step(capsys):
     Path("coin.py").write_text(RANDOM_WORLD)
     saved = train("--env coin:Coin-v0 --gradient reinforce --updates 60")
@@ -205,6 +207,7 @@ def test_a_world_with_no_model_trains_through_its_step(capsys):
         "--policy mlp --gradient reinforce",
     ],
 )
+@pytest.mark.slow
 def test_a_seed_in_a_batch_is_the_same_seed_alone(words):
     words += " --updates 25 --record minimal"
     assert run("train", *words.split(), "--seeds", 5, "--seed", 2, "--out", "batch") == 0
@@ -249,6 +252,7 @@ def test_printed_commands_suit_cmd_exe(path, word, monkeypatch):
         assert quoted(path) == word
 
 
+@pytest.mark.slow
 def test_a_reader_that_has_gone_loses_no_run():
     words = python("-m", "pgtorch.train", "--updates", 3, "--record", "minimal", "--out", "run")
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:

@@ -286,6 +286,7 @@ def assert_same_model(found, expected, states=slice(None)):
 @pytest.mark.parametrize("draw", STYLES)
 @settings(max_examples=3)
 @given(st.integers(0, 10**6))
+@pytest.mark.slow
 def test_a_random_mdp_comes_back_from_any_style_of_drawing(draw, seed):
     mdp = random_mdp(seed, 4, 2, 3, 0.2)
     assert_same_model(pg.make_mdp(as_environment(mdp, draw)), mdp)

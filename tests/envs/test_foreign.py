@@ -128,6 +128,7 @@ def test_observations_of_different_lengths_stay_a_list():
 
 
 @pytest.mark.parametrize("options", [{}, {"sab": False, "natural": True}])
+@pytest.mark.slow
 def test_blackjack(options):
     """Its model passes the check against `step`, and the best return is the well-known one."""
     mdp = pg.make_mdp("Blackjack-v1", options)
@@ -151,6 +152,7 @@ def test_blackjack(options):
         (spaces.Box(0, 9, (2,)), lambda cell, coin: np.array([cell / 3, coin], np.float32)),
     ],
 )
+@pytest.mark.slow
 def test_any_finite_observations_train_by_sampling(space, show, monkeypatch):
     noisy = line(observation_space=space, show=lambda self: show(self.cell, int(self.np_random.integers(2))))
     monkeypatch.setitem(gymnasium.registry, "Noisy-v0", gymnasium.envs.registration.EnvSpec("Noisy-v0", noisy))

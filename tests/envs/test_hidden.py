@@ -162,6 +162,7 @@ def test_a_hidden_count_that_matters_is_named_whatever_its_threshold(name, thres
 
 
 @pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.slow
 def test_a_count_that_only_truncates_or_is_reported_does_no_harm(name):
     close(best(counting(name, lambda count: f"info['n'] = n_ = {count}; truncated = n_ > 20")), 0.81)
 
@@ -194,6 +195,7 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("name", HARMLESS)
+@pytest.mark.slow
 def test_what_reaches_no_observation_reward_or_end_does_no_harm(name):
     close(best(world(**HARMLESS[name])), 0.81)
 
@@ -217,6 +219,7 @@ def test_what_reaches_no_observation_reward_or_end_does_no_harm(name):
         ({"step": "reward += float(random.random()) < 1e-6"}, "continuous"),
     ],
 )  # fmt: skip
+@pytest.mark.slow
 def test_other_things_that_matter(parts, cause):
     with pytest.raises(pg.InputError, match=cause):
         pg.make_mdp(world(**parts))

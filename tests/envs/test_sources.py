@@ -60,6 +60,7 @@ def test_a_random_map_is_drawn_once():
         ("missing.txt", {}, "No such file"),
     ],
 )
+@pytest.mark.slow
 def test_worlds_that_cannot_be_read_say_why_in_one_line(name, kwargs, message):
     with pytest.raises(pg.InputError, match=message) as caught:
         pg.make_mdp(name, kwargs)
@@ -67,6 +68,7 @@ def test_worlds_that_cannot_be_read_say_why_in_one_line(name, kwargs, message):
 
 
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "pgtorch/GridWorld-v0"])
+@pytest.mark.slow
 def test_a_wrapper_is_never_ignored(name):
     def values(env, action):
         mdp = pg.make_mdp(env)

@@ -42,6 +42,7 @@ def tensorboard():
             server.kill()
 
 
+@pytest.mark.slow
 def test_hparams_sort_and_filter_settings_that_some_runs_leave_unset():
     for out, words in {"a": [], "b": ["--horizon", 50, "--weights", 3], "c": ["--horizon", 7]}.items():
         assert run("train", "--gradient", "reinforce", "--updates", 0, *words, "--out", f"runs/{out}") == 0
@@ -69,6 +70,7 @@ def test_hparams_sort_and_filter_settings_that_some_runs_leave_unset():
         assert [own["name"]["tag"] for own in columns["metricInfos"][:2]] == ["Progress/gap", "Progress/objective"]
 
 
+@pytest.mark.slow
 def test_a_real_server_shows_a_resumed_run():
     Path(name := "<b>*map*.txt").write_text("S.G")
     assert run("train", "--env", name, "--gradient", "reinforce", "--updates", 105, "--out", "runs/a") == 0

@@ -144,6 +144,7 @@ def test_sigterm_saves_the_very_update_that_it_stopped_at():
     assert pg.load_run("run").history["update"].tolist() == list(range(7))
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_leaves_a_run_that_resumes(monkeypatch, capsys):
     monkeypatch.setattr("pgtorch.experiments.running.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr("pgtorch.figures.policy.pixels", lambda _: np.zeros((3, 3, 3), np.uint8))

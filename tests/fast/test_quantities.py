@@ -63,6 +63,7 @@ def test_the_replay_agrees_with_pytorch(quantity, seed):
 
 
 @each_quantity
+@pytest.mark.slow
 def test_a_world_with_terminal_states_in_float32(quantity):
     mdp = pg.make_mdp("FrozenLake-v1")
     check(mdp, quantity, random_logits(mdp).float(), tolerance=1e-4)

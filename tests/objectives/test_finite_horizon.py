@@ -85,6 +85,7 @@ def test_published_and_recomputed_values(lake):
 
 @pytest.mark.parametrize("timed", [False, True])
 @pytest.mark.parametrize("way", ["function", "learning", "env"])
+@pytest.mark.slow
 def test_reinforce_is_unbiased_and_a_shorter_horizon_is_not(way, timed):
     mdp, metric, logits = problem(3, 3, timed)
 

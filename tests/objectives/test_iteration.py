@@ -15,6 +15,7 @@ from support import close, deterministic, from_rows, gradient, random_mdp
 
 @settings(max_examples=80)
 @given(st.integers(0, 10**6), st.integers(1, 6), st.integers(1, 2), st.sampled_from([0, 0.2]), st.booleans())
+@pytest.mark.slow
 def test_it_matches_a_search_of_every_deterministic_policy(seed, n_states, branching, ending, ties):
     mdp = random_mdp(seed, n_states, 2, branching, ending, [0, 1] if ties else None)
     for metric in (

@@ -42,6 +42,7 @@ METRICS += [pg.AverageReward(0.1), pg.AverageValue(0.9999)]
     st.sampled_from([-1, 1]),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_a_state_that_is_never_reached_changes_nothing(method, seed, metric, power, sign, returns):
     mdp = WORLDS[method](seed)
     larger = with_a_far_state(mdp, sign * 10.0**power, returns)

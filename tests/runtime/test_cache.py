@@ -35,6 +35,7 @@ def _a_kernel_with_a_constant_from_elsewhere():
     Path("limits.py").write_text("LIMIT = 2.0")
 
 
+@pytest.mark.slow
 def test_a_changed_constant_recompiles():
     assert [call(), call()] == [(3, False), (3, True)]
     Path("limits.py").write_text("LIMIT = 5.0")
@@ -51,6 +52,7 @@ def test_a_damaged_file_is_compiled_afresh():
     assert call() == (3, True)
 
 
+@pytest.mark.slow
 def test_a_kernel_whose_argument_has_moved_to_another_module_is_compiled_afresh():
     Path("small.py").write_text(KERNEL + "\n@lean_kernel\ndef first(pair):\n    return pair.x\n")
     for module in ("before", "after"):

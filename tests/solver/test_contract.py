@@ -103,6 +103,7 @@ def check_long_run(path, mdp, logits, digits):
 
 @pytest.mark.parametrize("sigma", [1, 10, 40])
 @pytest.mark.parametrize("world", ["grid", "lake", "random"])
+@pytest.mark.slow
 def test_saturated_policies_agree_with_mpmath(path, world, sigma, request):
     mdp = random_mdp(sigma, 12, 3, 2, 0.05) if world == "random" else request.getfixturevalue(world)
     check_long_run(path, mdp, random_logits(mdp, 1, sigma), 30 + 10 * sigma)
@@ -134,6 +135,7 @@ def test_discounted_quantities_agree_with_mpmath(path, gamma, ending, entropy):
 
 
 @pytest.mark.parametrize("sigma", [1, 40])
+@pytest.mark.slow
 def test_second_derivatives_stay_exact_when_saturated(path, grid, sigma):
     logits, direction = random_logits(grid, 5, sigma), random_logits(grid, 6)
     expected = oracle.long_run_curvature(grid, logits, direction, 50 + 10 * sigma)
@@ -149,6 +151,7 @@ def test_a_corridor_past_the_range_of_float64(path):
     close(path.hvp(by_logits(pg.average_reward, mdp), pi.log(), direction), expected)
 
 
+@pytest.mark.slow
 def test_the_corridor_of_800_states(path):
     mdp, pi = corridor(800, 0.9)
     close(path.call(lambda pi: pg.stationary_distribution(mdp, pi), pi)[[0, -1]], 4 / 9)
@@ -352,6 +355,7 @@ def test_a_dense_model_is_factored_only_if_it_mixes_slowly(mixes):
     close(found, Compiled().grad(by_linalg, random_logits(mdp)))
 
 
+@pytest.mark.slow
 def test_iteration_certifies_a_long_cycle():
     n = 3000
     ring = Moves(np.arange(n + 1), np.roll(np.arange(n), -1).astype(np.uint32), np.full(n, 0.999))

@@ -73,6 +73,7 @@ def test_large_fronts_agree_with_a_dense_solve(seed, n_states, branching):
 
 
 @pytest.mark.parametrize("sigma", [0, 1, 2, 3, 5, 8])
+@pytest.mark.slow
 def test_the_gradient_keeps_its_digits_as_the_bias_grows(sigma, grid):
     """The kernel subtracts values while they are small. Doing so at σ = 8 would lose two digits."""
     for seed in range(3):
