@@ -1,7 +1,7 @@
 """Checks and graph searches need plain arrays, even when a tensor is on a GPU or inside `torch.func`."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,14 @@ def differentiated(tensor: Tensor) -> bool:
 def float64(tensor: Tensor) -> Tensor:
     """The same numbers in double precision: on the CPU if they come from Apple's GPUs, which have none."""
     return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def grad_or_zeros(
+    output: Tensor, inputs: Sequence[Tensor], outer: Tensor | None = None, **options: bool
+) -> list[Tensor]:
+    """`torch.autograd.grad`, with zeros for an input that is unused. PyTorch 2.4's own zeros would require grad."""
+    parts = torch.autograd.grad(output, inputs, outer, allow_unused=True, **options)
+    return [torch.zeros_like(own) if part is None else part for own, part in zip(inputs, parts, strict=True)]
 
 
 def take(tensor: Tensor, index: Array | Tensor) -> Tensor:

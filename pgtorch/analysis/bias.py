@@ -14,6 +14,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from pgtorch._runtime.autograd import grad_or_zeros
 from pgtorch._runtime.compiled import Array
 from pgtorch.analysis.rare import Rarities, SeenTries, expected_tries
 from pgtorch.analysis.scores import ModuleScores, scores_of, through_softmax
@@ -129,7 +130,7 @@ class _Calls:
     def gradient(self, generator: torch.Generator, pi: Tensor | None = None) -> Array:
         leaf = (self.pi if pi is None else pi).detach().requires_grad_()
         found = estimate(self.estimator, self.mdp, leaf, self.metric, generator)
-        by_pi, *direct = torch.autograd.grad(found.objective.sum(), [leaf, *self.parameters], materialize_grads=True)
+        by_pi, *direct = grad_or_zeros(found.objective.sum(), [leaf, *self.parameters])
         if any(part.any() for part in direct):
             raise InputError("the estimator uses the policy's parameters other than by `pi`. Use `estimator_moments`.")
         by_logits = through_softmax(leaf.detach(), by_pi).cpu().double().numpy()

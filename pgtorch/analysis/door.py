@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from pgtorch._runtime.autograd import grad_or_zeros
 from pgtorch.analysis.listing import Listing, Loop, NotMappable, Piece, mapped
 from pgtorch.analysis.moments import Moments
 from pgtorch.analysis.scores import TableScores, scores_of, through_softmax
@@ -89,7 +90,7 @@ def _by_loop(listing: Listing, pi: Tensor | nn.Module, policy: Tensor) -> Loop:
 
     if not isinstance(pi, nn.Module):
         return Loop(listing, lambda: policy.detach().requires_grad_(), by_logits)
-    return Loop(listing, pi, lambda own, _: joined(torch.autograd.grad(own, trainable(pi), materialize_grads=True)))
+    return Loop(listing, pi, lambda own, _: joined(grad_or_zeros(own, trainable(pi))))
 
 
 def _mean_and_variance(pieces: Iterable[Piece], in_coordinates: Callable[[Tensor], Tensor]) -> tuple[Tensor, float]:

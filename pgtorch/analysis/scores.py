@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from pgtorch._runtime.autograd import grad_or_zeros
 from pgtorch._runtime.compiled import Array
 from pgtorch.errors import InputError
 from pgtorch.model.checks import as_policy, in_form_of, one_policy
@@ -116,7 +117,7 @@ class ModuleScores(TableScores):
         """Gradients by π as those by the parameters, [*batch, parameters]."""
         outer = in_form_of(self.given, by_pi).reshape(*batch, *self.given.shape)
         options = {"retain_graph": True, "create_graph": outer.requires_grad, "is_grads_batched": bool(batch)}
-        parts = torch.autograd.grad(self.given, self.parameters, outer, materialize_grads=True, **options)
+        parts = grad_or_zeros(self.given, self.parameters, outer, **options)
         whole = (part.expand(*batch, *own.shape) for part, own in zip(parts, self.parameters, strict=True))
         return torch.cat([part.reshape(*batch, -1) for part in whole], -1).cpu().double()
 

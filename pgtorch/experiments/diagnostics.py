@@ -7,6 +7,7 @@ from typing import Any, SupportsFloat, TypeAlias
 import torch
 from torch import Tensor
 
+from pgtorch._runtime.autograd import grad_or_zeros
 from pgtorch._runtime.compiled import Array
 from pgtorch.agents.learner import Learner
 from pgtorch.agents.record import Record
@@ -65,7 +66,7 @@ def policy_columns(
 def truth_of(mdp: TabularMDP, learner: Learner) -> Truth:
     """At the learner's policy as it stands."""
     objective = learner.metric(mdp, learner.policy()).sum()
-    gradient = torch.autograd.grad(objective, trainable(learner.policy), materialize_grads=True)
+    gradient = grad_or_zeros(objective, trainable(learner.policy))
     return objective.item(), joined(gradient).numpy()
 
 
@@ -75,8 +76,8 @@ def rows_of(
     """A row for each record, given the truth at its policy if its gradient is sampled and there is a model."""
     first = records[0]
     found = [(record.objective.sum() if record.objective.ndim else record.objective).item() for record in records]
-    gradients = torch.stack([record.gradient for record in records]).numpy().reshape(len(records), -1)
-    sizes = norm(gradients.T, 0).tolist()  # NumPy adds up each gradient in the same order, however many there are
+    flat = torch.stack([record.gradient for record in records]).numpy().reshape(len(records), -1)
+    sizes = norm(flat.T, 0).tolist()  # NumPy adds up each gradient in the same order, however many there are
     objectives = found if first.is_exact else [truth and truth[0] for truth in truths]
     pis = torch.stack([record.pi for record in records])
     rows = policy_columns(first.mdp, pis, objectives, settings, first.metric, best)
@@ -85,7 +86,7 @@ def rows_of(
         if not record.is_exact:
             row |= {"estimate": found[index], "cut_share": None}
         if truth is not None:
-            gradient, true = gradients[index], truth[1].ravel()
+            gradient, true = flat[index], truth[1].ravel()
             true_size = norm(true)
             row["gradient_cosine"] = float((gradient / size * true / true_size).sum()) if size and true_size else 0.0
             row["gradient_error"] = float(norm(gradient - true) / true_size) if true_size else None
