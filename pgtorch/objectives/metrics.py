@@ -110,7 +110,7 @@ class AverageReward(_Metric):
         entropy: The weight τ of a bonus on each step for the entropy of the policy in that state.
         kl: The weight β of a penalty on each step for the KL divergence of the policy from `reference` in that
             state.
-        reference: Action probabilities [S, A]. By default they are uniform over the allowed actions.
+        reference: Probabilities [S, A], copied unless they require grad. The default is uniform over allowed actions.
 
     Example:
         >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]
@@ -140,7 +140,7 @@ class AverageValue(_Metric):
         entropy: The weight τ of a bonus on each step for the entropy of the policy in that state.
         kl: The weight β of a penalty on each step for the KL divergence of the policy from `reference` in that
             state.
-        reference: Action probabilities [S, A]. By default they are uniform over the allowed actions.
+        reference: Probabilities [S, A], copied unless they require grad. The default is uniform over allowed actions.
 
     Example:
         >>> mdp, policy = pg.make_mdp("pgtorch/Kakade-v0"), pg.SoftmaxPolicy(2, 2)
@@ -182,7 +182,7 @@ class FiniteHorizon(_Metric):
             exactly T policies needs False.
         kl: The weight β of a penalty on each step for the KL divergence of the policy from `reference` in that
             state.
-        reference: Action probabilities [S, A]. By default they are uniform over the allowed actions.
+        reference: Probabilities [S, A], copied unless they require grad. The default is uniform over allowed actions.
 
     Example:
         >>> mdp, pi = pg.make_mdp("pgtorch/Kakade-v0"), [[0.5, 0.5], [0.5, 0.5]]

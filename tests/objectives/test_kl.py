@@ -59,6 +59,17 @@ def test_the_value_and_both_gradients_are_those_of_the_definition(which, seed):
 
 
 @pytest.mark.parametrize("which", range(4))
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_reference_is_copied_unless_it_requires_grad(which, is_trained):
+    mdp, logits, first = world(0)
+    pi, given = logits.softmax(-1), first.clone().requires_grad_(is_trained)
+    metric = metrics(entropy=0.1, kl=0.7, reference=given)[which]
+    close(metric(mdp, pi), by_definition(mdp, pi, which, first), 1e-11)
+    given.detach().copy_(pi)
+    close(metric(mdp, pi), by_definition(mdp, pi, which, pi if is_trained else first), 1e-11)
+
+
+@pytest.mark.parametrize("which", range(4))
 def test_the_optimum_of_two_arms_is_the_log_of_the_tilted_reference(which):
     best = pg.optimum(ARMS, metrics(kl=1, reference=[[0.2, 0.8]])[which])
     close(best.value, math.log(0.2 * math.e + 0.8))
