@@ -228,6 +228,11 @@ def test_these_are_replayed_exactly(function, x):
     assert is_replayed(function, {"x": x})
 
 
+@pytest.mark.parametrize("side", ["min", "max"])
+def test_a_lone_bound_of_nan_is_refused_as_releases_of_pytorch_differ(side):
+    assert is_replayed(lambda x: x.clamp(**{side: NAN}), {"x": real(0.5, 2)}) is False
+
+
 def test_a_selection_that_is_empty_at_first_is_refused():
     assert is_replayed(lambda x: x[x > 5].sum(), {"x": real(1, 2)}, {"x": real(6, 2)}) is False
 

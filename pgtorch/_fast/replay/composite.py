@@ -379,6 +379,8 @@ def _pow(x: Any, power: Any) -> Any:
 
 @rule("clamp")
 def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Any:
+    if any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high)):
+        return NotImplemented  # PyTorch 2.4 ignores it if it is the only bound, and `clamp_min` and `clamp_max` do not
     return x.clamp_max(high) if low is None else x.clamp_min(low) if high is None else NotImplemented
 
 
