@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pgtorch._runtime.autograd import grad_or_zeros
 from pgtorch._runtime.recording import is_recording
 from pgtorch.agents.record import Record
 from pgtorch.errors import InputError, check_count, check_number
@@ -109,15 +110,15 @@ class NaturalGradient:
             pi = policy()
             logs = torch.where(pi > torch.finfo(pi.dtype).tiny ** 0.5, pi, 1).log()
             probe = torch.zeros_like(logs, requires_grad=True)
-            pulled = _flat(torch.autograd.grad(logs, parameters, probe, create_graph=True, materialize_grads=True))
+            pulled = joined(grad_or_zeros(logs, parameters, probe, create_graph=True)).flatten()
 
         def change(direction: Tensor) -> Tensor:
             """J · direction, where J is the Jacobian of log π: the derivative of Jᵀ · probe by the probe."""
             return torch.autograd.grad(pulled, probe, direction, retain_graph=True)[0]
 
         def fisher(direction: Tensor) -> Tensor:
-            parts = torch.autograd.grad(logs, parameters, weights * change(direction), True, materialize_grads=True)
-            return _flat(parts) + limits.damping * direction
+            parts = grad_or_zeros(logs, parameters, weights * change(direction), retain_graph=True)
+            return joined(parts).flatten() + limits.damping * direction
 
         step = rate * _conjugate_gradients(fisher, record.gradient.reshape(-1), self.iterations)
         if limits.max_change < math.inf:
@@ -131,10 +132,6 @@ class NaturalGradient:
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         self.grown.fill_(state["grown"])
-
-
-def _flat(parts: tuple[Tensor, ...]) -> Tensor:
-    return joined(list(parts)).reshape(-1)
 
 
 def _conjugate_gradients(times: Any, target: Tensor, iterations: int) -> Tensor:

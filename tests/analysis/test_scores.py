@@ -75,6 +75,15 @@ def test_the_natural_step_of_a_table_follows_its_hook(hook, share):
     assert plain.logits.norm() > 0 and torch.allclose(hooked.logits, share * plain.logits)
 
 
+def test_the_natural_step_leaves_an_unused_parameter_alone():
+    plain, padded = (pg.MLPPolicy(torch.eye(2).double(), 2, 3, torch.Generator().manual_seed(0)) for _ in range(2))
+    padded.unused, before = nn.Parameter(tensor([1, 2])), plain().detach()
+    for policy in plain, padded:
+        next(pg.ascend(KAKADE, policy, pg.AverageValue(0.5), updates=1, update=pg.NaturalGradient()))
+    assert padded.unused.tolist() == [1, 2]
+    assert torch.allclose(padded(), plain()) and not torch.allclose(plain(), before)
+
+
 @pytest.mark.parametrize("loss", [pg.losses.reinforce, partial(pg.losses.importance, low=0.5)])
 def test_an_action_that_only_the_behaviour_takes_adds_no_score(loss):
     grpo, pi = pg.GRPO(2, 1, loss=loss, behavior="uniform"), tensor([[1, 0], [0.3, 0.7]])
