@@ -90,8 +90,10 @@ def is_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
 
 def is_plain_table(policy: nn.Module) -> TypeGuard[SoftmaxPolicy]:
     """Whether it is a table, and no hook puts something else in the place of its softmax."""
-    if not is_table(policy) or not has_forward_hooks(policy):
-        return is_table(policy)
+    if not is_table(policy):
+        return False
+    if not has_forward_hooks(policy):
+        return True
     unhooked: list[Tensor] = []
     with policy.register_forward_hook(lambda module, inputs, pi: unhooked.append(pi), prepend=True):
         return policy() is unhooked[0]
