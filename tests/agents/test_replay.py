@@ -215,7 +215,7 @@ def test_what_would_be_frozen_is_refused_with_its_line(update, cause, grid):
         train(grid, pg.SoftmaxPolicy(25, 5), VALUE, update=update)
 
 
-@pytest.mark.parametrize("sigma", [10, 40, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sigma", [10, 40, 150])
 @pytest.mark.slow
 def test_saturated_policies_stay_exact(grid, sigma):
     logits = random_logits(grid, 1, sigma)
